@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from posetorch import records
 from posetorch.errors import InputError, number, whole
-from posetorch.frames import Frames
+from posetorch.frames import Frames, parse_boxes
 from posetorch.poses import Poses
 from posetorch.views import Views
 
@@ -139,8 +139,17 @@ class Estimator(nn.Module, records.Record):
         self.remember(self.solve(join(parts), views, plan))
         return self
 
+    def check_camera(self, camera: Any) -> None:
+        """Raise if a `camera` was given that the fitted model could do nothing with."""
+        if camera is not None:
+            raise InputError(
+                f"camera: {type(self).__name__}.predict gives no metric pose; a camera"
+                " applies to Localizer.predict and to GraspPipeline.grasp"
+            )
+
     def inputs(self, images: Any, depth: Any, camera: Any, bgr: bool) -> Views:
         """The arguments of `predict` as `Views`."""
+        self.check_camera(camera)
         if not isinstance(images, Views):
             views = Views(images, depth=depth, camera=camera, bgr=bgr)
         elif depth is not None or bgr:
@@ -151,10 +160,14 @@ class Estimator(nn.Module, records.Record):
             raise InputError("images: expected at least one image, got none")
         return views
 
-    def collect(self, views: Views, estimate: Callable[[Frames], Poses]) -> Poses:
-        """Run `estimate` on every batch, and mark which poses are found."""
+    def collect(self, views: Views, estimate: Callable[..., Poses], boxes: Any = None) -> Poses:
+        """Run `estimate` on every batch, with its `boxes=` if any, and mark what is found."""
+        parsed = None if boxes is None else parse_boxes(boxes, len(views))
         with torch.inference_mode():
-            parts = [estimate(frames) for frames in self.batches(views, "predicting")]
+            parts = [
+                estimate(f) if parsed is None else estimate(f, boxes=parsed[list(f.rows)])
+                for f in self.batches(views, "predicting")
+            ]
         return Poses.cat(parts).judged(self.min_score)
 
     def collect_instances(self, views: Views, find: Callable[[Frames], Poses]) -> Poses:
@@ -170,14 +183,6 @@ class Estimator(nn.Module, records.Record):
         poses = poses[poses.column("found")]
         return poses[poses.column("score").argsort(descending=True, stable=True)]
 
-    def refuse_camera(self, camera: Any) -> None:
-        """Raise if a `camera` was given that the model could do nothing with."""
-        if camera is not None:
-            raise InputError(
-                f"camera: {type(self).__name__}.predict gives no metric pose; a camera"
-                " applies to Localizer.predict and to GraspPipeline.grasp"
-            )
-
     def predict(
         self, images: Any, depth: Any = None, camera: Any = None, *, bgr: bool = False
     ) -> Poses:
@@ -189,7 +194,6 @@ class Estimator(nn.Module, records.Record):
             camera: Intrinsics, for the estimators that give a metric pose.
             bgr: Whether colour comes in OpenCV's order.
         """
-        self.refuse_camera(camera)
         return self.collect(self.inputs(images, depth, camera, bgr), self.estimate)
 
     def forward(self, *args: Any, **kwargs: Any) -> Poses:

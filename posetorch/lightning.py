@@ -37,7 +37,7 @@ class ViewsDataModule(LightningDataModule):
         self.batch_size = whole("batch_size", batch_size)
 
     def _loader(self, split: str) -> DataLoader[Any]:
-        views = self.views.split(split) if "split" in self.views.labels else self.views
+        views = self.views.split_or_all(split)
         rows: Any = range(len(views))
         return DataLoader(rows, batch_size=self.batch_size, collate_fn=lambda r: Batch(views, r))
 
@@ -66,11 +66,18 @@ class EstimatorModule(LightningModule):
         self.unused = nn.Parameter(torch.zeros(()))  # DDP insists on a parameter.
         self.poses = Poses()
         self.seconds = 0.0
+        self._planned: tuple[Views, torch.device, Any] | None = None
         self._begin()
+
+    def plan(self, views: Views) -> Any:
+        """The estimator's plan for `views`. Call it ahead of a fit to have bad views refused."""
+        device = self.estimator.device
+        if self._planned is None or self._planned[:2] != (views, device):
+            self._planned = (views, device, self.estimator.begin_fit(views))
+        return self._planned[2]
 
     def _begin(self) -> None:
         self._parts: list[Features] = []
-        self._plan: Any = None
         self._views: Any = None
         self._started = time.perf_counter()
 
@@ -103,15 +110,15 @@ class EstimatorModule(LightningModule):
 
     @torch.no_grad()
     def training_step(self, batch: Batch, *_: Any) -> None:
-        if not self._parts:
-            self._plan = self.estimator.begin_fit(batch.views)
+        plan = self.plan(batch.views)
         frames = self.estimator.batches(batch.views, "fitting", batch.rows)
-        self._hold(batch, join(self.estimator.reduce(f, self._plan) for f in frames))
+        self._hold(batch, join(self.estimator.reduce(f, plan) for f in frames))
 
     @torch.no_grad()
     def on_train_epoch_end(self) -> None:
-        state = self.estimator.solve(self._gathered(), self._views, self._plan)
+        state = self.estimator.solve(self._gathered(), self._views, self.plan(self._views))
         self.estimator.remember(state)
+        self._planned = None
         self.seconds = time.perf_counter() - self._started
         self.trainer.should_stop = True
 

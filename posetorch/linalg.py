@@ -36,13 +36,16 @@ def principal_axes(matrix: Tensor, rank: int | None = None) -> tuple[Tensor, Ten
     return energy.clamp_min(0).sqrt().to(matrix.dtype), vectors.to(matrix.dtype)
 
 
-def solve_positive(matrix: Tensor, vector: Tensor) -> Tensor:
+def solve_positive(matrix: Tensor, vector: Tensor, damping: Tensor | float = 0.0) -> Tensor:
     """Solve (..., d, d) x = (..., d) for positive semi-definite matrices.
 
-    A ridge at the level of rounding keeps a singular system finite, so that one
-    degenerate sample spares the rest. Nothing waits for the device.
+    The diagonal is first raised by the share `damping` (..., 1) of itself. A ridge at the
+    level of rounding keeps a singular system finite, so that one degenerate sample spares
+    the rest. Nothing waits for the device.
     """
     precision = torch.finfo(matrix.dtype)
     ridged = matrix.clone()
-    ridged.diagonal(dim1=-2, dim2=-1).mul_(1 + 4 * precision.eps).add_(precision.tiny**0.5)
+    ridged.diagonal(dim1=-2, dim2=-1).mul_(damping + (1 + 4 * precision.eps)).add_(
+        precision.tiny**0.5
+    )
     return torch.linalg.solve_ex(ridged, vector[..., None]).result[..., 0].nan_to_num()

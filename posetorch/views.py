@@ -121,6 +121,10 @@ class Views:
             raise InputError(f"no row has split = {name}; the rows have {sorted(set(present))}")
         return self[[row for row, split in enumerate(present) if split == name]]
 
+    def split_or_all(self, name: str) -> "Views":
+        """As `split`, but every row if there is no split column."""
+        return self.split(name) if "split" in self.labels else self
+
     def with_depth(self, depth: Any, kind: str = "sensor") -> "Views":
         """A copy with other depth maps, or with none."""
         other = self[:]

@@ -141,20 +141,22 @@ class Data:
 
     def train(self, model: Estimator) -> Views:
         """What `fit` learns from."""
-        views = marked(self.labelled(), "train") if self.cfg.data.mesh is None else self.rendered()
+        views = (
+            self.labelled().split_or_all("train") if self.cfg.data.mesh is None else self.rendered()
+        )
         return self._with_depth(views, "train", model)
 
     def test(self, model: Estimator) -> Views:
         """What a model that is already fitted is scored on."""
         data = self.cfg.data
         views = self.rendered() if data.path is None and data.mesh else self.labelled()
-        return self._with_depth(marked(views, self.cfg.split), "test", model)
+        return self._with_depth(views.split_or_all(self.cfg.split), "test", model)
 
     def train_and_test(self, model: Estimator) -> tuple[Views, Views]:
         """The rows to fit on and those to score."""
         data = self.cfg.data
         if data.mesh is not None and data.path is not None:
-            test = marked(self.labelled(), self.cfg.split)
+            test = self.labelled().split_or_all(self.cfg.split)
             train = self.rendered(test.camera)
         else:
             train, test = _divided(
@@ -211,8 +213,3 @@ def _divided(views: Views, cfg: DictConfig) -> tuple[Views, Views]:
         f" held out at random (data.holdout={share:g}, data.seed={cfg.data.seed})."
     )
     return views[~held], views[held]
-
-
-def marked(views: Views, split: str) -> Views:
-    """The rows of `split`, or every row if there is no split column."""
-    return views.split(split) if "split" in views.labels else views

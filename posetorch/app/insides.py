@@ -75,7 +75,8 @@ def _localizer(model: Localizer, example: Views) -> dict[str, bytes]:
     for chart, (across, down, x_name, y_name, reach) in zip(charts, planes, strict=True):
         poses = inner[None].repeat(1, len(steps) ** 2, 1)
         poses[0, :, [down, across]] += reach * torch.cartesian_prod(steps, steps)
-        values = search.merit(-1, model.state.guesses(poses)).view(len(steps), -1)
+        runs = search.part.guesses(poses).split(len(steps))
+        values = torch.cat([search.log_likelihood(-1, search.match(-1, run)) for run in runs])
         chart.contourf(
             steps * reach, steps * reach, values.clamp_min(values.median() - 3 * values.std()), 20
         )

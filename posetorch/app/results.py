@@ -15,7 +15,6 @@ from posetorch.app import data, models
 from posetorch.estimator import Estimator
 from posetorch.io.atomic import write_text
 from posetorch.io.tables import write_table
-from posetorch.localizer.estimator import Localizer
 from posetorch.metrics import evaluate
 from posetorch.poses import Poses
 from posetorch.views import Views
@@ -82,15 +81,12 @@ def run_evaluation(cfg: DictConfig, cache: Path | None = None) -> Result:
         source.choose_builtin(model)
     train, test = source.train_and_test(model) if fresh else (None, source.test(model))
     same = source.symmetries(test)
-    if not isinstance(model, Localizer):
-        model.refuse_camera(cfg.camera)
     from posetorch.app.training import Session  # Slow to import; bad input ends sooner.
 
     session = Session(model, cfg, device)
     fit_seconds = 0.0 if train is None else session.fit(train)
+    model.check_camera(cfg.camera)
     poses, seconds = session.test(test)
-    if cfg.camera is not None:
-        model.inputs(test, None, cfg.camera, False)  # Raises unless the model is metric.
     times = {"fit_seconds": fit_seconds, "seconds_per_image": seconds / len(test)}
     metrics = evaluate(poses, test.poses, same) | times
     if poses.matrix is not None and (folder := source.bop_models(test)):

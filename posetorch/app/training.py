@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -63,10 +64,12 @@ class Session:
 
     def fit(self, views: Views) -> float:
         """Fit on all of `views`, and return the seconds that it took."""
-        self.module.estimator.to(self.device).begin_fit(views)  # Fail before DDP starts.
+        started, data = time.perf_counter(), self._data(views)
+        self.module.to(self.device).plan(data.views)  # Fail before DDP starts.
+        planning = time.perf_counter() - started
         with _quietly():
-            self.trainer.fit(self.module, self._data(views))
-        return self.module.seconds
+            self.trainer.fit(self.module, data)
+        return planning + self.module.seconds
 
     def test(self, views: Views) -> tuple[Poses, float]:
         """The estimates for all of `views`, and the seconds that they took."""

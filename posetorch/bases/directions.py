@@ -7,17 +7,35 @@ import torch
 from torch import Tensor
 
 from posetorch.bases.regression import ridge, spread_out
+from posetorch.constants import constant
 from posetorch.errors import InputError
 from posetorch.records import Record
 
 _RADIAN = math.pi / 180
 
 
+def _factors() -> Tensor:
+    """(3, 3, 3, 2): the size, rate and phase of the two sines that make each entry below."""
+    sin, cos, one = (1, _RADIAN, 0), (1, _RADIAN, math.pi / 2), (1, 0, math.pi / 2)
+    minus_sin = (-1, _RADIAN, 0)
+    factors = torch.tensor([[cos, minus_sin], [sin, one], [cos, cos]], dtype=torch.float64)
+    rows = factors.repeat(3, 1, 1, 1)
+    for angle in range(2):
+        size, rate, phase = rows[1 + angle, :, angle].unbind(-1)
+        size *= rate
+        phase += math.pi / 2
+    return rows.movedim(-1, 0)
+
+
+def _with_slopes(tilt: Tensor) -> Tensor:
+    """(..., 3, 3) the `direction`, and its slopes per degree of pitch and of yaw."""
+    size, rate, phase = constant(tilt, _factors)
+    return (phase.addcmul(rate, tilt[..., None, None, :]).sin() * size).prod(dim=-1)
+
+
 def direction(tilt: Tensor) -> Tensor:
     """The camera's z axis (..., 3) in the object's frame, at (pitch, yaw) (..., 2)."""
-    radians = tilt * _RADIAN
-    (sin_p, sin_y), (cos_p, cos_y) = radians.sin().unbind(-1), radians.cos().unbind(-1)
-    return torch.stack([-cos_p * sin_y, sin_p, cos_p * cos_y], dim=-1)
+    return _with_slopes(tilt)[..., 0, :]
 
 
 @dataclass
@@ -77,19 +95,14 @@ class Kernels(Record):
 
     def __call__(self, tilt: Tensor, chart: Tensor, slopes: bool = False) -> Tensor:
         """(..., 1, L) values, or (..., 3, L) with their slopes per degree."""
-        here = direction(tilt)
-        nearness = (here @ self.centres.T).where(chart[..., None] == self.charts, -1e9)
+        products = _with_slopes(tilt)[..., : 3 if slopes else 1, :] @ self.centres.T
+        nearness, rises = products.tensor_split([1], dim=-2)
+        nearness = nearness.masked_fill(chart[..., None, None] != self.charts, -1e9)
         # The floor keeps far bumps out of the denormal range, which is slow.
-        nearness = (nearness - nearness.amax(dim=-1, keepdim=True)).clamp_min(-30)
-        values = nearness.softmax(dim=-1)[..., None, :]
+        values = nearness.log_softmax(dim=-1).clamp_min(-30).exp()
         if not slopes:
             return values
-        x, y, z = here.unbind(-1)
-        by_pitch = direction(torch.stack([tilt[..., 0] + 90, tilt[..., 1]], dim=-1))
-        by_yaw = torch.stack([-z, torch.zeros_like(y), x], dim=-1)
-        rises = torch.stack([by_pitch, by_yaw], dim=-2) @ self.centres.T * _RADIAN
-        rises = values * (rises - (values * rises).sum(dim=-1, keepdim=True))
-        return torch.cat([values, rises], dim=-2)
+        return torch.cat([values, values * (rises - rises @ values.mT)], dim=-2)
 
 
 Basis = Polynomial | Kernels

@@ -15,7 +15,7 @@ from posetorch.estimator import Estimator, Features
 from posetorch.features.channels import channels_for, check_depth_kind, parse_channels
 from posetorch.features.filters import blur_matrix
 from posetorch.features.projection import random_projection
-from posetorch.frames import Frames, parse_boxes
+from posetorch.frames import Frames
 from posetorch.poses import ANGLES, LABELLED, Poses
 from posetorch.records import Record
 from posetorch.spans import Span
@@ -226,9 +226,4 @@ class CropEstimator(Estimator):
 
         `boxes` (N, 4), as x, y, width and height, cut those crops from larger frames.
         """
-        if boxes is None:
-            return super().predict(images, depth, camera, bgr=bgr)
-        self.refuse_camera(camera)
-        views = self.inputs(images, depth, camera, bgr)
-        parsed = parse_boxes(boxes, len(views))
-        return self.collect(views, lambda f: self.estimate(f, parsed[list(f.rows)]))
+        return self.collect(self.inputs(images, depth, camera, bgr), self.estimate, boxes)

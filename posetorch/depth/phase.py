@@ -59,12 +59,6 @@ def _median(planes: Tensor) -> Tensor:
     return planes
 
 
-def pixel_grid(like: Tensor) -> Tensor:
-    """(2, H, W) the x and y of each pixel of `like` (..., H, W)."""
-    y, x = (torch.arange(n, device=like.device, dtype=like.dtype) for n in like.shape[-2:])
-    return torch.stack(torch.meshgrid(x, y, indexing="xy"))
-
-
 def _linear(images: Tensor, pixels: Tensor, size: Sequence[int]) -> Tensor:
     """`images` at `pixels` (N, 2, h, w) of a frame of `size` that they span."""
     gain = constants.like(images, *(2 / side for side in size[::-1]))[:, None, None]
@@ -105,7 +99,7 @@ def _energy(responses: Tensor) -> Tensor:
 def _propagate(unit: Tensor, neighbor: Tensor, d: Tensor) -> Tensor:
     """Let each pixel take a nearby pixel's displacement where its phases agree better."""
     height, width = d.shape[2:]
-    home = pixel_grid(d)
+    home = filters.pixel_grid(d)
 
     def agreement(trial: Tensor) -> Tensor:
         seen = _responses(_linear(neighbor, home + trial, d.shape[2:]))
@@ -243,7 +237,7 @@ def displacement(image: Tensor, neighbor: Tensor, along: Any = None) -> tuple[Te
     direction = None if along is None else _direction(along, image)
     d = None
     for ours, theirs in zip(_pyramid(image), _pyramid(neighbor.to(image)), strict=True):
-        home = pixel_grid(ours)
+        home = filters.pixel_grid(ours)
         # Both images pass through the same interpolation, so that equal ones match.
         responses = _responses(sample(ours, home.expand(len(ours), -1, -1, -1)))
         if d is None:

@@ -9,6 +9,12 @@ from torch.nn import functional
 from posetorch.constants import constant, like
 
 
+def pixel_grid(like: Tensor) -> Tensor:
+    """(2, H, W) the x and y of each pixel of `like` (..., H, W)."""
+    y, x = (torch.arange(n, device=like.device, dtype=like.dtype) for n in like.shape[-2:])
+    return torch.stack(torch.meshgrid(x, y, indexing="xy"))
+
+
 def area_matrix(length: int, cells: int) -> Tensor:
     """(cells, length): each cell's mean over its share of the pixels."""
     edges = torch.linspace(0, length, cells + 1, dtype=torch.float64)[:, None]

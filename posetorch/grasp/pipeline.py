@@ -169,7 +169,6 @@ class GraspPipeline(Estimator):
         `locate` replaces the search over the frame, as the paper allows. It maps frames
         (n, C, H, W) to the part's rough centre (n, 2), or to NaN where there is none.
         """
-        self.refuse_camera(camera)
         views = self.inputs(images, depth, camera, bgr)
         return self.collect(views, lambda frames: self.estimate(frames, locate))
 
@@ -182,7 +181,6 @@ class GraspPipeline(Estimator):
         self, images: Any, depth: Any = None, camera: Any = None, *, bgr: bool = False
     ) -> Poses:
         """Every part once: a row for each, best first, with its `image_index`."""
-        self.refuse_camera(camera)
         return self.collect_instances(
             self.inputs(images, depth, camera, bgr),
             lambda frame: self._poses(*self.finder.instances(frame)),

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from posetorch.bilinear.symmetric import PAPER_BETA
 from posetorch.errors import InputError
+from posetorch.features import filters
 from posetorch.features.channels import Gray
 from posetorch.frames import Frames, to_float
 from posetorch.grasp import locating, picture, training
@@ -184,10 +185,7 @@ class Finder:
 
     def _pixels(self, edges: Tensor) -> Tensor:
         """(h, w, 2) the frame's x and y at each pixel of `edges`."""
-        y, x = (
-            (torch.arange(n).to(edges) + 0.5) * self.taught.reduction - 0.5 for n in edges.shape[1:]
-        )
-        return torch.stack(torch.meshgrid(x, y, indexing="xy"), dim=-1)
+        return (filters.pixel_grid(edges).movedim(0, -1) + 0.5) * self.taught.reduction - 0.5
 
     def covered(self, pose: Tensor, level: int, least: float) -> Tensor:
         """(m, 2) the samples of a level that the part at `pose` (5,) covers by `least`."""

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -19,11 +20,13 @@ from posetorch.features.channels import (
     parse_channels,
 )
 from posetorch.features.wavelets import check_wavelet
-from posetorch.frames import Frames, parse_boxes, to_float
+from posetorch.frames import Frames, to_float
 from posetorch.localizer import finding, ranging, training
 from posetorch.localizer.charts import Charts
 from posetorch.localizer.maps import Guesses, build_maps
-from posetorch.localizer.search import Part, Search
+from posetorch.localizer.outcome import as_poses
+from posetorch.localizer.part import Part
+from posetorch.localizer.search import Search
 from posetorch.localizer.survey import make_extractor, placed, survey
 from posetorch.localizer.templates import make_templates
 from posetorch.localizer.training import Plan
@@ -183,15 +186,16 @@ class Localizer(Estimator):
         seen = plan.survey
         return Part(extractor, seen.placement, charts, levels, templates, seen.radius)
 
-    def inputs(self, images: Any, depth: Any, camera: Any, bgr: bool) -> Views:
-        part: Part = self.state
-        if camera is not None and part.placement.density is None:
+    def check_camera(self, camera: Any) -> None:
+        if camera is not None and self.state.placement.density is None:
             raise InputError(
                 "camera: this model cannot be metric, because its training views lacked a"
                 " camera or x, y and z; render_views(camera=, distance=) gives them"
             )
+
+    def inputs(self, images: Any, depth: Any, camera: Any, bgr: bool) -> Views:
         views = super().inputs(images, depth, camera, bgr)
-        check_depth_kind(views, part.extractor.depth_kind, isinstance(images, Views))
+        check_depth_kind(views, self.state.extractor.depth_kind, isinstance(images, Views))
         return views
 
     def _lens(self, views: Views, camera: Any) -> Camera | None:
@@ -226,7 +230,7 @@ class Localizer(Estimator):
 
     def searcher(self, frames: Frames, camera: Camera | None, box: Tensor | None = None) -> Search:
         """Compute the features of `frames`, or of the area around one frame's `box`."""
-        part: Part = self.state
+        part: Part = self.state.without_depth if frames.depth is None else self.state
         sizes = self._scale_range(camera)
         low, high = sizes or (1.0, 1.0)
         count = max(1, math.ceil(math.log(high / low) / math.log(_LAYER_RATIO)))
@@ -294,11 +298,7 @@ class Localizer(Estimator):
         `boxes` (N, 4), as x, y, width and height, each lie around the whole part.
         """
         views = self.inputs(images, depth, camera, bgr)
-        lens = self._lens(views, camera)
-        if boxes is None:
-            return self.collect(views, lambda frames: self.estimate(frames, lens))
-        parsed = parse_boxes(boxes, len(views))
-        return self.collect(views, lambda f: self.estimate(f, lens, parsed[list(f.rows)]))
+        return self.collect(views, partial(self.estimate, camera=self._lens(views, camera)), boxes)
 
     def detect(
         self, images: Any, depth: Any = None, camera: Any = None, *, bgr: bool = False
@@ -317,7 +317,7 @@ class Localizer(Estimator):
         return Poses.cat([self._poses(search, *instance, frame) for instance in found])
 
     def _poses(self, search: Search, guesses: Guesses, score: Tensor, frames: Frames) -> Poses:
-        poses = finding.as_poses(search, guesses, score, frames.depth)
+        poses = as_poses(search, guesses, score, frames.depth)
         return poses if self._scale_range(search.camera) else poses.replace(scale=None)
 
     def log_likelihood(self, images: Any, poses: Poses, depth: Any = None) -> Tensor:

@@ -40,7 +40,7 @@ def search_grid(
     mean = density.decorrelate(density.mean(design) - middle)
     variance = density.spread(design).expand_as(mean)
     used = extractor.each("counted", like)
-    if extractor.senses and not maps.atlas[:, -1].any():
+    if extractor.senses and not maps.atlas[:, -1].any():  # Depth with nothing measured.
         used = used * (1 - extractor.each("sensed", like))
     precision = used / variance
     fixed = (mean.square() * precision + used * variance.log()).sum(dim=(1, 2))

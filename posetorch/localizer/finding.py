@@ -1,18 +1,27 @@
-"""How much of a search each frame gets, and its outcome as the caller's poses."""
+"""Which guesses each frame gets: one where the part is plain to see, or else hundreds."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from posetorch import rotations
-from posetorch.localizer import ranging
+from posetorch import constants
+from posetorch.localizer.correlation import Correlation
 from posetorch.localizer.exhaustive import search_grid
 from posetorch.localizer.maps import Guesses
 from posetorch.localizer.search import Search
-from posetorch.localizer.templates import Correlation
-from posetorch.poses import Poses
 
-_CERTAIN = 0.9  # A quick search that scores this much is not followed by a thorough one.
+_CERTAIN = 0.9  # A search that fits this well is not followed by a longer one.
+_HOPEFUL = 0.75  # After a glance that fits worse, a few more peaks would not do either.
+_RIVAL = 0.9  # A quite different pose that correlates this nearly as well must be tried too.
+_PEAKS, _REGIONS, _FINALISTS = 192, 8, 6
 _MOST_INSTANCES = 100
+
+
+def _correlation(search: Search) -> Correlation:
+    part = search.part
+    assert part.templates is not None
+    return Correlation(part.extractor, part.templates, search.maps[0], search.scales)
 
 
 def _window(search: Search) -> tuple[float, float, float, float]:
@@ -27,47 +36,103 @@ def _window(search: Search) -> tuple[float, float, float, float]:
     return x - reach, y - reach, x + reach, y + reach
 
 
+def _glance(search: Search, correlation: Correlation) -> tuple[Guesses, Tensor]:
+    """(n, 1) from the one best peak, and whether nothing but its fit could speak against it."""
+    guesses, rival = correlation.peak()
+    for level in range(len(search.maps)):
+        guesses, settled = search.settle(level, guesses, 5)
+    # Colours alone fit well at false tilts too.
+    directed = any(plane.counted and plane.spin for plane in search.part.extractor.planes)
+    return guesses, settled & (rival < _RIVAL) & directed
+
+
+def _quick(search: Search, correlation: Correlation) -> Guesses:
+    """(n, 1) from a few peaks."""
+    guesses = search.refine(0, search.best(0, correlation.propose(24, 3, 3), 3), 4)
+    return search.finish(search.best(0, guesses, 1), 6)
+
+
+def _starts(
+    search: Search, correlation: Correlation, count: int, allowed: Tensor | None
+) -> Guesses:
+    """(1, about `count`) in one frame: the best of hundreds of peaks, from a few regions.
+
+    Each region has its share, so that one strong distractor cannot take all.
+    """
+    if search.box is not None:
+        return search.best(0, correlation.propose(1024, max(64, count), 3, allowed), count)
+    peaks = correlation.propose(8192, _PEAKS, 1, allowed, apart=True)
+    ranks = torch.arange(peaks.pose.shape[1]).to(peaks.pose)
+    peaks = search.best(0, peaks, min(_REGIONS, count), apart=0.7, prior=-(ranks + 4).log())
+    pose = peaks.pose[0]
+    away = torch.cdist(pose[:, :2], correlation.places[:, :2])
+    near = away < 0.4 * search.part.radius * pose[:, 5:].exp()
+    regions = near if allowed is None else near & allowed
+    local = correlation.propose(256, max(4, count // 8), 3, regions)
+    local = local.joined(peaks.grouped(len(pose)))
+    merit = search.merit(0, local.grouped(1)).view(len(pose), -1)
+    return local.take(merit.topk(min(count // len(pose), merit.shape[1])).indices).grouped(1)
+
+
+def _restarts(guesses: Guesses) -> Guesses:
+    """The first guess with its tilt mirrored or moved, since that is what misleads."""
+    moves = ((0, 0), (12, 0), (-12, 0), (0, 12), (0, -12))
+    first = guesses.split(1)[0].repeated(len(moves))
+    pose = first.pose + constants.like(first.pose, *((0, 0, 0, *move, 0) for move in moves))
+    pose[:, 0, 3:5] *= -1
+    return first.at(pose)
+
+
+def _thorough(
+    search: Search, contrasted: Correlation, starts: int, allowed: Tensor | None = None
+) -> Guesses:
+    """(1, 1) in one frame, among the `allowed` (P,) places."""
+    guesses = search.refine(0, _starts(search, contrasted, starts, allowed), 4)
+    guesses = search.best(-1, guesses, _FINALISTS)
+    guesses = guesses.joined(search.refine(0, _restarts(guesses), 4))
+    return search.refine(-1, search.best(-1, search.finish(guesses, 3), 1), 4)
+
+
 def best_instance(search: Search, starts: int) -> tuple[Guesses, Tensor]:
     """Each frame's best guess (n, 1), and its score (n, 1)."""
-    part, coarse = search.part, search.maps[0]
+    part = search.part
     if part.templates is None:
         ranges = (_window(search), search.rolls or (-180, 180), search.scales)
-        best = search_grid(part.extractor, part.levels[0], part.charts, coarse, *ranges)
-        best = search.descend(best, 0, 8)
-        return best, search.score(best)
-    correlation = Correlation(part.extractor, part.templates, coarse)
+        best = search_grid(part.extractor, part.levels[0], part.charts, search.maps[0], *ranges)
+        best = search.finish(search.refine(0, best, 8), 8)
+        return best, search.score(best)[0]
+    correlation = _correlation(search)
     if search.box is not None:
         places = correlation.places[:, :2]
         low, high = places.new_tensor(_window(search)).view(2, 2)
-        best = search.thorough(correlation, starts, ((places >= low) & (places <= high)).all(dim=1))
-        return best, search.score(best)
-    best = search.quick(correlation)
-    score = search.score(best)
-    for rows in (score[:, 0] < _CERTAIN).nonzero():
-        alone = len(score) == 1
-        one, peaks = (
-            (search, correlation) if alone else (search.select(rows), correlation.select(rows))
-        )
-        better = one.thorough(peaks, starts)
-        best.pose[rows], best.chart[rows], score[rows] = (
-            better.pose,
-            better.chart,
-            one.score(better),
-        )
+        inside = ((places >= low) & (places <= high)).all(dim=1)
+        best = _thorough(search, correlation.contrasted(), starts, inside)
+        return best, search.score(best)[0]
+    best, unrivalled = _glance(search, correlation)
+    score, fit = search.score(best)
+
+    def again(rows: Tensor, find: Callable[[Search, Correlation], Guesses]) -> None:
+        some = search.select(rows)
+        better = find(some, correlation.select(rows))
+        best.pose[rows], best.chart[rows] = better.pose, better.chart
+        score[rows], fit[rows] = some.score(better)
+
+    if len(rows := ((fit > _HOPEFUL) & ~(unrivalled & (fit >= _CERTAIN))).nonzero()[:, 0]):
+        again(rows, _quick)
+    for row in (fit[:, 0] < _CERTAIN).nonzero():
+        again(row, lambda one, peaks: _thorough(one, peaks.contrasted(), starts))
     return best, score
 
 
 def every_instance(search: Search, starts: int, least: float) -> list[tuple[Guesses, Tensor]]:
     """One frame's best guess, then the best away from it, until two score under `least`."""
-    part = search.part
-    assert part.templates is not None
-    correlation = Correlation(part.extractor, part.templates, search.maps[0])
+    correlation = _correlation(search).contrasted()
     allowed = torch.ones_like(correlation.places[:, 0], dtype=torch.bool)
     instances: list[tuple[Guesses, Tensor]] = []
     taken, misses = None, 0
     while misses < 2 and len(instances) < _MOST_INSTANCES and allowed.any():
-        guess = search.thorough(correlation, starts, allowed)
-        score = search.score(guess)
+        guess = _thorough(search, correlation, starts, allowed)
+        score = search.score(guess)[0]
         is_new = taken is None or search.overlap(taken, guess) < 0.5
         if is_new:
             instances.append((guess, score))
@@ -77,27 +142,5 @@ def every_instance(search: Search, starts: int, least: float) -> list[tuple[Gues
             misses += 1
         pose = guess.pose[0, 0]
         away = (correlation.places[:, :2] - pose[:2]).norm(dim=1)
-        allowed &= away > 0.45 * part.radius * pose[5].exp()
+        allowed &= away > 0.45 * search.part.radius * pose[5].exp()
     return instances
-
-
-def as_poses(search: Search, guesses: Guesses, score: Tensor, depth: Tensor | None) -> Poses:
-    """The caller's columns for one guess (n, 1) in each frame."""
-    part, camera, pose = search.part, search.camera, guesses.pose[:, 0]
-    angles = part.charts.outside(pose[:, 2:5], guesses.chart[:, 0])
-    pose, score = torch.cat([pose[:, :2], angles, pose[:, 5:]], dim=1), score[:, 0]
-    if camera is None:
-        poses = part.placement.outward(pose)
-    else:
-        point, level = part.placement.point(pose, camera), part.levels[0]
-        if depth is not None and level.relief is not None:
-            match = search.match(0, guesses)
-            seen = ranging.relief(depth, match.guesses, level.grid, part.placement, camera)
-            expected = (match.design @ level.relief[:, 0])[:, :, 0]
-            further = ranging.correction(seen, expected, match.cover[:, :, 0])
-            gain = 1 + further.nan_to_num() / point.norm(dim=1, keepdim=True)
-            # A sensor that contradicts the apparent size sees something else.
-            point, score = point * gain, score * (gain[:, 0].log().abs() < 0.3)
-        poses = part.placement.outward_metric(pose, point, camera)
-    yaw = part.charts.yaws.report(poses.column("yaw"))
-    return poses.replace(roll=rotations.wrap(poses.column("roll")), yaw=yaw, score=score)

@@ -1,6 +1,7 @@
 """The density of one level's features, given the pose (Pösl, section 2.2)."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -41,6 +42,15 @@ class Gaussian(Record):
         if self.swell is None:
             return self.variance
         return self.variance * _combine(design, self.swell).clamp(-3, 3).exp()
+
+    def only(self, planes: list[int]) -> "Gaussian":
+        """The density of some planes, with the others held at their mean."""
+        factors = self.factors
+        if factors is not None:
+            factors = factors.unflatten(1, self.variance.shape)[:, planes].flatten(1)
+        carry, swell = (t if t is None else t[..., planes, :] for t in (self.carry, self.swell))
+        coefficients, variance = self.coefficients[:, planes], self.variance[planes]
+        return Gaussian(coefficients, variance, self.left, carry, factors, swell)
 
     def decorrelate(self, residuals: Tensor) -> Tensor:
         """`residuals` (..., C, M) less what each left neighbour predicts."""
@@ -159,6 +169,20 @@ class Level(Record):
     density: Gaussian
     cover: Tensor | None
     relief: Tensor | None
+
+    @cached_property
+    def places(self) -> Tensor:
+        """(2, M + R) the grid, then the ring."""
+        return torch.cat([self.grid, self.ring], dim=1)
+
+    @cached_property
+    def square(self) -> tuple[Tensor, Tensor]:
+        """For each pixel (side, side) of a picture, the nearest cell and whether it is one."""
+        cells = (self.grid - self.grid.amin(dim=1, keepdim=True)).T / self.cell
+        side = 4 * (round(float(cells.max())) // 4 + 1)
+        steps = torch.arange(side).to(cells)
+        away, nearest = torch.cdist(torch.cartesian_prod(steps, steps).flip(1), cells).min(dim=1)
+        return nearest.view(side, side), (away < 0.5).view(side, side).to(cells)
 
     def covered(self, design: Tensor) -> Tensor:
         """(..., 1, M) `cover` at `design` (..., L), unclamped so that it is linear."""

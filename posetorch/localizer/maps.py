@@ -14,6 +14,7 @@ from posetorch.features import filters
 from posetorch.localizer.planes import Extractor
 
 _SIGMA = 1.1  # Of the blur, in samples; a cell is two samples.
+_RADIAN = math.pi / 180
 _NUDGE = 0.05  # The step of a finite difference, in cells.
 
 
@@ -54,6 +55,10 @@ class Guesses:
         """These guesses and the `other`'s, without a warp."""
         pairs = ((self.pose, other.pose), (self.chart, other.chart), (self.layer, other.layer))
         return Guesses(*(torch.cat(pair, dim=1) for pair in pairs))
+
+    def grouped(self, rows: int) -> "Guesses":
+        """The same guesses, in order, in that many equal `rows`."""
+        return self._each(lambda part: part.reshape(rows, -1, *part.shape[2:]))
 
     def split(self, size: int) -> list["Guesses"]:
         """Runs of `size` guesses for each frame."""
@@ -109,7 +114,8 @@ class Maps:
 
     def read(self, pixels: Tensor, layer: Tensor) -> Tensor:
         """Interpolate linearly at `pixels` (n, h, 2, M); gives (n, h, C, M)."""
-        gain, shift = self.placement[layer][..., None].unbind(dim=2)
+        placement = self.placement if len(self.layers) == 1 else self.placement[layer]
+        gain, shift = placement[..., None].unbind(dim=-3)
         grid = torch.addcmul(shift, pixels, gain).mT
         values = functional.grid_sample(
             self.atlas, grid, padding_mode="border", align_corners=False
@@ -118,9 +124,10 @@ class Maps:
 
     def contains(self, pixels: Tensor) -> Tensor:
         """(n, h, 1, M): whether `pixels` (n, h, 2, M) are in the frame."""
-        half = constants.like(pixels, (self.size[1] / 2,), (self.size[0] / 2,))
-        first = constants.like(pixels, *((start - 0.5,) for start in self.corner))
-        return ((pixels - (first + half)).abs() < half).all(dim=2, keepdim=True)
+        half = [(side / 2,) for side in self.size[::-1]]
+        middle = [(first - 0.5 + h,) for first, (h,) in zip(self.corner, half, strict=True)]
+        inside = (pixels - constants.like(pixels, *middle)).abs() < constants.like(pixels, *half)
+        return inside[:, :, :1] & inside[:, :, 1:]
 
 
 def build_maps(
@@ -168,30 +175,34 @@ def build_maps(
 
 def offsets(guesses: Guesses, grid: Tensor) -> Tensor:
     """(n, h, 2, M): where each guess puts the cells `grid` (2, M), from its origin."""
-    roll = guesses.pose[..., 2:3].deg2rad() + constants.like(grid, 0.0, math.pi / 2)
-    turn = torch.stack([roll.cos(), roll.sin()], dim=-2)
-    turn = turn * guesses.pose[..., 5:, None].exp()
+    _, _, roll, _, _, log_scale = guesses.pose[..., None, None].unbind(dim=2)
+    phases = constants.like(grid, (math.pi / 2, math.pi), (0.0, math.pi / 2))
+    turn = phases.add(roll, alpha=_RADIAN).sin() * log_scale.exp()
     return (turn if guesses.warp is None else guesses.warp @ turn) @ grid
 
 
-def spinner(extractor: Extractor, like: Tensor) -> Tensor:
-    """(C, C) the change of the planes per radian that their frame turns."""
-    count = len(extractor.planes)
-    rows = [
-        tuple(float(p.spin) * (j == i + (1 if p.spin > 0 else -1)) for j in range(count))
-        for i, p in enumerate(extractor.planes)
-    ]
-    return constants.like(like, *rows)
+def _spinner(extractor: Extractor) -> Tensor:
+    """(C, C) the change of the planes per degree that their frame turns."""
+    spins = torch.tensor([plane.spin for plane in extractor.planes], dtype=torch.float64)
+    return (spins[:-1].clamp_min(0).diag(1) + spins[1:].clamp_max(0).diag(-1)) * _RADIAN
+
+
+def _spin_rates(extractor: Extractor) -> Tensor:
+    spinner = _spinner(extractor)
+    return spinner + spinner.sum(dim=1).diag()
 
 
 def unspin(extractor: Extractor, values: Tensor, roll: Tensor) -> Tensor:
     """Directions among `values` (..., C, M) as seen from a frame at `roll` (...)."""
     if not any(plane.spin for plane in extractor.planes):
         return values
-    spins = extractor.each("spin", values).abs()
-    angle = roll.deg2rad()[..., None, None] * spins
-    turn = angle.sin() * spinner(extractor, values).sign()
-    return (turn + angle.cos()[..., 0].diag_embed()) @ values
+    cosines = constants.constant(values, _cosine_phases, len(extractor.planes))
+    rates = extractor.derived(values, _spin_rates)
+    return cosines.addcmul(rates, roll[..., None, None]).sin() @ values
+
+
+def _cosine_phases(count: int) -> Tensor:
+    return torch.eye(count, dtype=torch.float64) * (math.pi / 2)
 
 
 def observe(
@@ -210,17 +221,18 @@ def observe(
 
 
 def observe_slopes(
-    extractor: Extractor, maps: Maps, guesses: Guesses, grid: Tensor, cell: float
+    extractor: Extractor, maps: Maps, guesses: Guesses, grid: Tensor, cell: float, scaled: bool
 ) -> list[Tensor]:
-    """The features (n, h, C, M), then their slopes in x, y, roll and log scale."""
+    """The features (n, h, C, M), then their slopes in x, y, roll and, if `scaled`, log scale."""
     away, step = offsets(guesses, grid), _NUDGE * cell
     nudges = constants.like(away, ((0.0,), (step,), (0.0,)), ((0.0,), (0.0,), (step,)))
     pixels = (away + guesses.pose[..., :2, None])[..., None, :] + nudges
     values = maps.read(pixels.flatten(3), guesses.layer)[:, :, : len(extractor.planes)]
     values = unspin(extractor, values, guesses.pose[..., 2])
     here, right, below = values.chunk(3, dim=3)
-    by_x, by_y = (right - here) / step, (below - here) / step
-    dx, dy = away.split(1, dim=2)
-    by_roll = spinner(extractor, here) @ here
-    by_roll = by_roll.addcmul_(by_y, dx).addcmul_(by_x, dy, value=-1).deg2rad_()
-    return [here, by_x, by_y, by_roll, (by_x * dx).addcmul_(by_y, dy)]
+    by_x, by_y = right - here, below - here
+    dx, dy = away.chunk(2, dim=2)
+    by_roll = extractor.derived(here, _spinner) @ here
+    by_roll.addcmul_(by_y, dx, value=_RADIAN / step).addcmul_(by_x, dy, value=-_RADIAN / step)
+    by_x, by_y = by_x.div_(step), by_y.div_(step)
+    return [here, by_x, by_y, by_roll] + ([(by_x * dx).addcmul_(by_y, dy)] if scaled else [])

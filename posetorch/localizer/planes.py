@@ -1,5 +1,6 @@
 """From frames to feature planes, in units of the noise that we always allow."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -53,6 +54,16 @@ _EDGE = Plane(noise=0.06, clutter=5.0, outline=True)
 _SLOPE = Plane(noise=0.08, clutter=4.0, sensed=True)
 
 
+def alike(extractor: "Extractor", *traits: str) -> Tensor:
+    """(C, C) bool: which planes turn alike, come from one source and share the `traits`."""
+    kinds = [(abs(p.spin), p.sensed, *(getattr(p, t) for t in traits)) for p in extractor.planes]
+    return torch.tensor([[first == second for second in kinds] for first in kinds])
+
+
+def _column(extractor: "Extractor", name: str) -> Tensor:
+    return torch.tensor([[getattr(p, name)] for p in extractor.planes], dtype=torch.float64)
+
+
 @dataclass
 class Extractor(Record):
     """Turns images and depth into C planes, and one more for where depth is known.
@@ -69,14 +80,25 @@ class Extractor(Record):
     depth_unit: float
     planes: list[Plane]
 
+    def __post_init__(self) -> None:
+        self._held: dict[Hashable, Tensor] = {}
+
     @property
     def senses(self) -> bool:
         """Whether the last plane tells where depth was measured."""
         return any(plane.sensed for plane in self.planes)
 
+    def derived(self, like: Tensor, make: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        """`make(self, *arguments)` as `constants.constant` keeps it."""
+        key = (make, arguments, like.device, like.dtype)
+        if (held := self._held.get(key)) is None:
+            with torch.inference_mode(False):
+                held = self._held[key] = make(self, *arguments).to(like)
+        return held
+
     def each(self, name: str, like: Tensor) -> Tensor:
         """One attribute of every plane, (C, 1)."""
-        return constants.like(like, *((float(getattr(p, name)),) for p in self.planes))
+        return self.derived(like, _column, name)
 
     def is_sensor(self, channel: Channel) -> bool:
         """Whether `channel` is a depth sensor's, whose distance means nothing."""

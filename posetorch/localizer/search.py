@@ -1,4 +1,4 @@
-"""From rough guesses to the best pose: rescoring, refining and pruning."""
+"""Judging and refining guesses in one batch of frames."""
 
 import math
 from dataclasses import dataclass, replace
@@ -10,47 +10,22 @@ from torch.nn import functional
 from posetorch import constants, perspective
 from posetorch.camera import Camera
 from posetorch.localizer import evidence
-from posetorch.localizer.charts import Charts, roll_excess
-from posetorch.localizer.gaussian import Level
-from posetorch.localizer.maps import Guesses, Maps, offsets
+from posetorch.localizer.background import Background
+from posetorch.localizer.charts import roll_excess
+from posetorch.localizer.maps import Guesses, Maps
 from posetorch.localizer.matching import Match
-from posetorch.localizer.placement import Placement
-from posetorch.localizer.planes import Extractor
-from posetorch.localizer.templates import Correlation, Templates
-from posetorch.records import Record
+from posetorch.localizer.part import Part
+from posetorch.localizer.sharpness import sharpness
 from posetorch.search.levenberg import levenberg_marquardt
 from posetorch.search.simplex import simplex
 
-_AREA_POWER = 1.2  # Under 2, because a larger part's cells are no more independent.
-_BOX_SLACK = 0.1  # A silhouette this share of a box off it halves the merit.
-_REGIONS, _PEAKS, _PLACES, _FINALISTS = 4, 256, 96, 6
+_SHARP = 10.3  # The sharpness at which the score is the fit; chance reaches about 9.
+_SHARPNESS_POWER = 4.0
+_SIZE_POWER = 0.8  # Chance has more tries at a small match than at a large one.
+_BOX_SLACK, _BOX_POWER = 0.1, 4.0  # A silhouette this share of a box off it halves its fit.
 _SCORED_OUTLIERS = 0.3  # The share that scores a model which itself allows none.
 _ROLL_SLACK = 4.0
-
-
-@dataclass
-class Part(Record):
-    """A fitted `Localizer`'s state.
-
-    Attributes:
-        levels: Coarse to fine.
-        templates: For the correlation search, if that is used.
-        radius: In pixels at scale 1.
-    """
-
-    extractor: Extractor
-    placement: Placement
-    charts: Charts
-    levels: list[Level]
-    templates: Templates | None
-    radius: float
-
-    def guesses(self, poses: Tensor) -> Guesses:
-        """The pivot's `poses` (n, h, 6), with true angles, each in its best chart."""
-        chart = self.charts.home(poses[..., 2:5].detach())
-        angles = self.charts.inside(poses[..., 2:5], chart)
-        pose = torch.cat([poses[..., :2], angles, poses[..., 5:]], dim=2)
-        return Guesses(pose, chart, torch.zeros_like(chart))
+_ROUGHLY, _EXACTLY = 0.2, 0.03  # Steps, in cells, that end a refinement: the finest level's last.
 
 
 @dataclass
@@ -74,11 +49,19 @@ class Search:
     box: Tensor | None = None
 
     def __post_init__(self) -> None:
-        extractor = self.part.extractor
-        self.backgrounds = [evidence.Background(extractor, maps) for maps in self.maps]
+        self._backgrounds: dict[int, Background] = {}
+
+    def background(self, level: int) -> Background:
+        """What else the frames show, at one level."""
+        level %= len(self.maps)
+        if level not in self._backgrounds:
+            self._backgrounds[level] = Background(self.part.extractor, self.maps[level])
+        return self._backgrounds[level]
 
     def select(self, rows: Tensor) -> "Search":
-        """The search of some of the frames."""
+        """The search of some of the frames, in their order."""
+        if len(rows) == len(self.maps[0].atlas):
+            return self
         return replace(self, maps=[maps.select(rows) for maps in self.maps])
 
     def match(self, level: int, guesses: Guesses) -> Match:
@@ -97,7 +80,7 @@ class Search:
     def log_likelihood(self, level: int, match: Match) -> Tensor:
         """(n, h): against the background's if outliers are allowed, else the Gaussian's."""
         if self.outliers:
-            return evidence.log_ratio(match, self.backgrounds[level], self.outliers)
+            return evidence.log_ratio(match, self.background(level), self.outliers)
         return match.log_density(match.design, match.features[:, :, None])[..., 0]
 
     def _misplaced(self, guesses: Guesses) -> Tensor:
@@ -106,49 +89,58 @@ class Search:
         angles = self.part.charts.outside(guesses.pose[..., 2:5], guesses.chart)
         return roll_excess(angles, self.rolls) > _ROLL_SLACK
 
-    def _box_fit(self, match: Match) -> Tensor | float:
-        """(n, h) up to 1: how well each silhouette fills the box."""
+    def _box_misfit(self, match: Match) -> Tensor | float:
+        """(n, h) from 0 up: how badly each silhouette fills the box."""
         if self.box is None or match.level.cover is None:
-            return 1.0
-        pixels = offsets(match.guesses, match.level.grid) + match.guesses.pose[..., :2, None]
+            return 0.0
+        pixels = match.pixels
         both = torch.cat([-pixels, pixels], dim=2).where(match.cover > 0.4, -1e4)
         wanted = torch.cat([-self.box[:2], self.box[:2] + self.box[2:]])
         off = (both.amax(dim=-1) - wanted) / self.box[2:].max()
-        return 1 / (1 + off.square().mean(dim=-1) / _BOX_SLACK**2)
+        return (off.square().mean(dim=-1) / _BOX_SLACK**2).log1p()
+
+    def _fit(self, level: int, match: Match) -> Tensor:
+        return evidence.fit(match, self.background(level), self.outliers or _SCORED_OUTLIERS)
 
     def merit(self, level: int, guesses: Guesses) -> Tensor:
-        """(n, h) by which guesses are ranked: the likelihood, with what else is known."""
+        """(n, h) by which guesses are ranked: what makes the score, and what else is known."""
         on_cpu, merits = guesses.pose.device.type == "cpu", []
-        budget = (2**16 if on_cpu else 2**23) // self.part.levels[level].grid.shape[1]
+        budget = (2**15 if on_cpu else 2**23) // self.part.levels[level].grid.shape[1]
         for run in guesses.split(max(1, budget // len(guesses.pose))):
             match = self.match(level, run)
-            merit = self.log_likelihood(level, match)
-            if self.outliers:  # A larger part explains more of the frame with each cell.
-                gain = (_AREA_POWER * run.pose[..., 5]).exp() * self._box_fit(match)
-                merit = merit + merit.relu() * (gain - 1)
+            if self.outliers:
+                doubt = -self._fit(level, match).clamp(0.05, 0.999).log()
+                merit = _SHARPNESS_POWER * sharpness(match).clamp_min(1).log() - doubt.log()
+                merit += _SIZE_POWER * run.pose[..., 5] - _BOX_POWER * self._box_misfit(match)
+            else:
+                merit = self.log_likelihood(level, match)
             merits.append(merit - 1e6 * self._misplaced(run))
         return torch.cat(merits, dim=1)
 
-    def score(self, guesses: Guesses) -> Tensor:
-        """(n, h) from 0 to 1: the root of the likelihood ratio over a perfect match's."""
-        match, share = self.match(-1, guesses), self.outliers or _SCORED_OUTLIERS
-        ratio = evidence.log_ratio(match, self.backgrounds[-1], share)
-        ideal = evidence.ideal_ratio(match, self.backgrounds[-1], share)
-        # The constant keeps a part that could hardly be seen from being seen anywhere.
-        ideal = ideal.clamp_min(0) + 0.1 * match.cover.sum(dim=(2, 3)) + 1e-6
-        score = (ratio / ideal).nan_to_num().clamp(0, 1).sqrt()
-        return score.masked_fill(self._misplaced(guesses), 0)
+    def score(self, guesses: Guesses) -> tuple[Tensor, Tensor]:
+        """The score and the fit, each (n, h) from 0 to 1.
 
-    def best(self, level: int, guesses: Guesses, count: int, apart: float = 0) -> Guesses:
-        """The `count` best guesses, best first.
+        The score is the fit to a power that falls as the match gets sharper, so a
+        perfect fit always scores 1, and a partial one must be sharp.
+        """
+        match = self.match(-1, guesses)
+        fit = self._fit(-1, match).masked_fill(self._misplaced(guesses), 0)
+        usual = min(_SHARP, 0.3 * len(match.level.square[0]))  # A small grid cannot be so sharp.
+        power = (usual / sharpness(match).clamp_min(0.1)) ** _SHARPNESS_POWER
+        return fit ** power.clamp_min(0.5), fit
+
+    def best(
+        self, level: int, guesses: Guesses, count: int, apart: float = 0, prior: Tensor | float = 0
+    ) -> Guesses:
+        """The `count` best guesses by their merit plus `prior` (h,), best first.
 
         A guess goes last if a better one is the same pose, or, given `apart`, is
         within that many radii of it.
         """
         if guesses.pose.shape[1] == 1:
             return guesses
-        merit, pose = self.merit(level, guesses), guesses.pose
-        if count > 1 and (apart or pose.shape[1] <= 64):
+        merit, pose = self.merit(level, guesses) + prior, guesses.pose
+        if count > 1:
             near = (apart or 0.1) * self.part.radius
             unit = constants.like(pose, near, near, *((1e9,) * 4 if apart else (8, 8, 8, 0.1)))
             same = torch.cdist(pose / unit, pose / unit) < 1
@@ -165,93 +157,56 @@ class Search:
             ends.append(end.flatten(0, 1))
         return ends[0], ends[1]
 
-    def refine(self, level: int, guesses: Guesses, steps: int) -> Guesses:
-        """Each guess moved to the nearest minimum of its cost."""
+    def settle(self, level: int, guesses: Guesses, steps: int) -> tuple[Guesses, Tensor]:
+        """Each guess moved to the nearest minimum of its cost, and whether it got there."""
         match, (low, high) = self.match(level, guesses), self._bounds(guesses)
         count, rows = low.shape[1], guesses.pose.shape[:2]
         start, rest = guesses.pose.flatten(0, 1).tensor_split([count], dim=1)
+        cell = match.level.cell
 
         def poses(x: Tensor) -> Tensor:
-            """(n, h, k, 6) from (n h, k, d)."""
-            fixed = rest[:, None].expand(-1, x.shape[1], -1)
-            return torch.cat([x, fixed], dim=2).unflatten(0, rows)
+            """(n, h, 6) from (n h, d)."""
+            return torch.cat([x, rest], dim=1).view(*rows, 6)
 
-        if not self.use_simplex:
+        def costs(x: Tensor) -> Tensor:
+            """(n h, k) from (n h, k, d), rising beyond the bounds."""
+            inside = x.clamp(low[:, None], high[:, None])
+            whole = torch.cat([inside, rest[:, None].expand(-1, x.shape[1], -1)], dim=2)
+            beyond = (x - inside).square().sum(dim=2)
+            return match.costs(whole.unflatten(0, rows)).flatten(0, 1) + beyond
+
+        if self.use_simplex:
+            edges = (cell / 2, cell / 2, 6.0, 6.0, 6.0, 0.05)[:count]
+            best = simplex(costs, start, edges, steps=50 * steps, tolerance=0.005)
+        else:
+            near = cell * (_EXACTLY if match.level is self.part.levels[-1] else _ROUGHLY)
+            turn = math.degrees(near / self.part.radius)  # Moves the rim that far.
+            ends = (near, near, turn, 2 * turn, 2 * turn, math.radians(turn))[:count]
             best = levenberg_marquardt(
-                lambda x: match.quadratic(poses(x[:, None])[:, :, 0], count == 6),
+                lambda x: match.quadratic(poses(x), count == 6),
                 start,
                 steps=steps,
                 bounds=(low, high),
                 boost=1.3,
-            ).x
-            return guesses.at(poses(best[:, None])[:, :, 0])
+                tolerance=constants.like(start, *ends),
+            )
+        return guesses.at(poses(best.x.clamp(low, high))), best.converged.view(rows)
 
-        def cost(x: Tensor) -> Tensor:
-            inside = x.clamp(low[:, None], high[:, None])
-            return match.costs(poses(inside)).flatten(0, 1) + (x - inside).square().sum(dim=2)
+    def refine(self, level: int, guesses: Guesses, steps: int) -> Guesses:
+        """The guesses of `settle`."""
+        return self.settle(level, guesses, steps)[0]
 
-        cell = self.part.levels[level].cell
-        edges = (cell / 2, cell / 2, 6.0, 6.0, 6.0, 0.05)[:count]
-        best = simplex(cost, start, edges, steps=50 * steps, tolerance=0.005).x
-        return guesses.at(poses(best.clamp(low, high)[:, None])[:, :, 0])
-
-    def descend(self, guesses: Guesses, first: int, steps: int) -> Guesses:
-        """Refine on each level from `first` to the finest."""
-        for level in range(first, len(self.maps)):
+    def finish(self, guesses: Guesses, steps: int) -> Guesses:
+        """Refine on each level after the coarsest."""
+        for level in range(1, len(self.maps)):
             guesses = self.refine(level, guesses, steps)
         return guesses
-
-    def _scaled(self, guesses: Guesses) -> Guesses:
-        """Proposals at the scale of their layer."""
-        logs = constants.like(guesses.pose, *map(math.log, self.scales))[guesses.layer]
-        return guesses.at(torch.cat([guesses.pose[..., :5], logs[..., None]], dim=2))
-
-    def quick(self, correlation: Correlation) -> Guesses:
-        """(n, 1): a few starts, which is enough for a part that is plain to see."""
-        guesses = self._scaled(correlation.propose(24, 3, 3))
-        guesses = self.refine(0, self.best(0, guesses, 3), 3)
-        guesses = self.best(0, guesses, 1)
-        return self.descend(guesses, min(1, len(self.maps) - 1), 4)
-
-    def thorough(
-        self, correlation: Correlation, starts: int, allowed: Tensor | None = None
-    ) -> Guesses:
-        """(1, 1) in one frame: hundreds of peaks are rescored, and the best `starts` refined."""
-        regions = [allowed]
-        if self.box is None:
-            # First find a few regions, so that one strong distractor cannot take all.
-            peaks = correlation.contrasted().propose(16384, _PEAKS, 2, allowed, apart=True)
-            peaks = self.best(0, self._scaled(peaks), _REGIONS, apart=0.7)
-            away = torch.cdist(peaks.pose[..., :2], correlation.places[None, :, :2])
-            near = away < 0.4 * self.part.radius * peaks.pose[..., 5:].exp()
-            regions = list((near if allowed is None else near & allowed).unbind(dim=1))
-        guesses = None
-        for region in regions:
-            kept = _PLACES // len(regions)
-            local = self._scaled(correlation.propose(1024, kept, 4, region))
-            guesses = local if guesses is None else guesses.joined(local)
-        assert guesses is not None
-        guesses = self.best(0, guesses, starts)
-        guesses = self.refine(0, guesses, 5)
-        guesses = self.best(-1, guesses, _FINALISTS)
-        guesses = guesses.joined(self.refine(0, self._restarts(guesses), 5))
-        guesses = self.descend(guesses, min(1, len(self.maps) - 1), 4)
-        return self.refine(-1, self.best(-1, guesses, 1), 4)
-
-    @staticmethod
-    def _restarts(guesses: Guesses) -> Guesses:
-        """The first guess with its tilt moved and mirrored, since that is what misleads."""
-        first = guesses.split(1)[0].repeated(5)
-        moves = ((0, 0), (12, 0), (-12, 0), (0, 12), (0, -12))
-        pose = first.pose + constants.like(first.pose, *((0, 0, 0, *m, 0) for m in moves))
-        pose[:, 0, 3:5] *= -1
-        return first.at(pose)
 
     def overlap(self, found: Guesses, guess: Guesses) -> float:
         """The largest share of one `guess` (1, 1) that one of those `found` (1, k) covers."""
         match = self.match(0, guess.joined(found))
-        pixels = offsets(match.guesses, match.level.grid) + match.guesses.pose[..., :2, None]
-        own, *others = (p.T[c[0] > 0.5] for p, c in zip(pixels[0], match.cover[0], strict=True))
+        cells = zip(match.pixels[0], match.cover[0], strict=True)
+        own, *others = (pixels.T[cover[0] > 0.5] for pixels, cover in cells)
         reach = match.level.cell * float(match.guesses.pose[..., 5].max().exp()) * 0.7
         shares = [(torch.cdist(own, other) < reach).any(dim=1).float().mean() for other in others]
         return float(torch.stack(shares).nan_to_num(1).max())

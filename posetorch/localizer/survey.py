@@ -127,9 +127,10 @@ def make_extractor(
     extractor = Extractor(channels, kind, taps, unit, [])
     rows, columns = (max(2, round(2 * side / cell)) for side in sample.size)
     raw = extractor.raw(images, depth, int(cell) if taps else (rows, columns))
-    for index, (channel, planes) in enumerate(zip(channels, raw[:-1], strict=True)):
-        extractor.planes += extractor.describe(channel, planes, index < listed, seen.rendered)
-    return extractor
+    planes = []
+    for index, (channel, values) in enumerate(zip(channels, raw[:-1], strict=True)):
+        planes += extractor.describe(channel, values, index < listed, seen.rendered)
+    return replace(extractor, planes=planes)
 
 
 def _depth_unit(depth: Tensor, masks: Tensor, taps: int | None, cell: float) -> float:

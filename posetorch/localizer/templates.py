@@ -1,32 +1,29 @@
-"""The coarse search: correlation with the model's mean at many rotations."""
+"""The model's mean at many rotations, as templates to correlate frames with."""
 
-import copy
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from posetorch import constants
 from posetorch.bases.directions import spaced
 from posetorch.features import filters
 from posetorch.linalg import principal_axes
 from posetorch.localizer.charts import Charts, roll_excess
 from posetorch.localizer.gaussian import Level
-from posetorch.localizer.maps import Guesses, Maps, offsets, unspin
-from posetorch.localizer.planes import Extractor
+from posetorch.localizer.maps import Guesses, offsets, unspin
+from posetorch.localizer.planes import Extractor, alike
 from posetorch.records import Record
 
 _TILT_STEP = 10.0  # No training view is further than this from a template, in degrees.
 _ROLL_STEP = 10
-_ENERGY, _MAX_RANK = 0.9, 160  # What the basis images keep of the templates.
-_SATURATION = 3.0  # In units of noise.
+_ENERGY, _MAX_RANK = 0.85, 160  # What the basis images keep of the templates.
+_NEARBY = 1.5  # The blur, in cells, that a plane is compared with.
+_SHARPENING = 0.6  # The share of that blur which is taken off; all of it, for brightness.
 _OUTLINE_WEIGHT = 1.5  # Edges hold across changes of light and background; colours less.
-_DIFFERENT = 28.0  # Degrees between the templates that one place offers.
 
 
 @dataclass
@@ -59,6 +56,19 @@ class Templates(Record):
             .resolve_conj()
         )
 
+    @cached_property
+    def _codes(self) -> Tensor:
+        radians = self.angles.deg2rad()
+        return torch.cat([radians.cos(), radians.sin()], dim=1)
+
+    def near(self, chosen: Tensor, degrees: float) -> Tensor:
+        """(..., T) which templates are within about `degrees` of those `chosen` (...)."""
+        return self._codes[chosen] @ self._codes.T > 2 + math.cos(math.radians(degrees))
+
+    def only(self, planes: list[int]) -> "Templates":
+        """For frames in which the other planes are 0."""
+        return replace(self, kernels=self.kernels[:, planes], weights=self.weights[planes])
+
     def slide(self, planes: Tensor) -> Tensor:
         """(n, rank, h, w): each kernel's correlation with `planes` (n, C, h, w), by tiles."""
         (count, _, height, width), tile = planes.shape, self.spectra.shape[2]
@@ -79,11 +89,19 @@ class Templates(Record):
         return out.flatten(4).flatten(2, 3)[..., :height, :width]
 
 
-def _contrast(extractor: Extractor, planes: Tensor) -> Tensor:
-    """Planes (n, C, h, w) with brightness made local and every plane bounded."""
+def contrast(extractor: Extractor, planes: Tensor) -> Tensor:
+    """Planes (n, C, h, w) with the length of each kind bounded, and mostly their detail."""
     lit = extractor.each("lit", planes)[..., None]
-    planes = planes - lit * filters.gaussian_blur(planes, 1.5)
-    return (planes / _SATURATION).tanh()
+    planes = planes.addcmul(lit, filters.gaussian_blur(planes, _NEARBY), value=-1)
+    planes = planes / extractor.derived(planes, _saturations)
+    lengths = extractor.derived(planes, alike, "lit") @ planes.square().flatten(2)
+    planes = planes * (lengths + 1).rsqrt().view_as(planes)
+    return planes.addcmul(1 - lit, filters.gaussian_blur(planes, _NEARBY), value=-_SHARPENING)
+
+
+def _saturations(extractor: Extractor) -> Tensor:
+    """(C, 1, 1) in units of noise: where brightness, directions and hues stop counting more."""
+    return torch.tensor([[[1.5 if p.lit else 3.0 if p.spin else 5.0]] for p in extractor.planes])
 
 
 def make_templates(
@@ -113,18 +131,12 @@ def make_templates(
     pictures = mean.new_zeros(*mean.shape[:2], side, side)
     pictures[..., y, x] = mean
     typical = ((noise * cover).sum(dim=(0, 2)) / cover.sum())[:, None]
-    trust = torch.zeros_like(pictures[:1])
-    trust[..., y, x] = (typical / noise).clamp_max(1.0)
-    weights = (typical.rsqrt() * (1 + (_OUTLINE_WEIGHT - 1) * extractor.each("outline", mean)))[
-        ..., None
-    ]
-    pictures = _contrast(extractor, pictures) * trust * weights
-    if level.cover is not None:
-        inside = torch.zeros_like(pictures[:, :1])
-        inside[..., y, x] = cover
-        pictures = pictures * inside.where(lit[..., None], 1)
-    support = (trust > 0).to(trust)
-    pictures = pictures - support * pictures.sum(dim=(2, 3), keepdim=True) / support[0, 0].sum()
+    stress = 1 + (_OUTLINE_WEIGHT - 1) * extractor.each("outline", mean)
+    weights = (typical.rsqrt() * stress)[..., None]
+    support = mean.new_zeros(side, side)
+    support[y, x] = 1
+    pictures = contrast(extractor, pictures) * support * weights
+    pictures = pictures - support * pictures.sum(dim=(2, 3), keepdim=True) / support.sum()
 
     steps = torch.arange(-reach, reach + 1).to(mean) / (reach + 0.5)
     square = torch.cartesian_prod(steps, steps).flip(1).T
@@ -149,107 +161,3 @@ def make_templates(
     kernels = axes.T.reshape(-1, mean.shape[1], side, side)
     poses = torch.cat(kept)
     return Templates(kernels, mixes, poses[:, :3], poses[:, 3].long(), weights)
-
-
-def _correlate(extractor: Extractor, templates: Templates, layer: Tensor) -> Tensor:
-    """(n, rank, h, w): each kernel's response at every second sample of `layer`."""
-    planes = layer[:, : len(extractor.planes), ::2, ::2]
-    planes = _contrast(extractor, planes) * templates.weights
-    reach = templates.kernels.shape[-1] // 2
-    responses = templates.slide(planes)
-    energy = filters.gaussian_blur(planes.square().sum(dim=1, keepdim=True), reach / 2)
-    return responses * (energy + 0.02) ** -0.25
-
-
-class Correlation:
-    """How well each template matches at each place and scale of some frames.
-
-    Attributes:
-        places: (P, 3) x, y and layer.
-        responses: (n, rank, P) of the basis images.
-    """
-
-    def __init__(self, extractor: Extractor, templates: Templates, maps: Maps) -> None:
-        self.templates, self.mixes = templates, templates.mixes
-        layers = [_correlate(extractor, templates, layer) for layer in maps.layers]
-        self.shapes = tuple(tuple(layer.shape[2:]) for layer in layers)
-        self.places = constants.constant(maps.atlas, _places, self.shapes, tuple(maps.steps))
-        self.responses = torch.cat([layer.flatten(2) for layer in layers], dim=2)
-
-    def select(self, rows: Tensor) -> "Correlation":
-        """That of some of the frames."""
-        part = copy.copy(self)
-        part.responses = self.responses[rows]
-        return part
-
-    def contrasted(self) -> "Correlation":
-        """One frame's, whitened, so that what is common in the frame counts for little.
-
-        Without this, long straight edges match almost every template well.
-        """
-        sample = self.responses[0, :, :: 1 + self.responses.shape[2] // 8192]
-        centre = sample.mean(dim=1, keepdim=True)
-        spread = (sample - centre) @ (sample - centre).T
-        spread.diagonal().add_(0.5 * spread.trace() / len(spread) + 1e-9)
-        whiten = torch.linalg.cholesky_ex(spread / sample.shape[1]).L.inverse()
-        other = copy.copy(self)
-        other.mixes = functional.normalize(whiten @ self.mixes, dim=0)
-        other.responses = whiten @ (self.responses - centre)
-        return other
-
-    def propose(
-        self, tried: int, kept: int, each: int, allowed: Tensor | None = None, apart: bool = False
-    ) -> Guesses:
-        """The best `kept` x `each` guesses, at scale 1.
-
-        Args:
-            tried: How many places meet every template.
-            kept: How many of those are kept.
-            each: How many different templates each kept place offers.
-            allowed: (P,) or (n, P) which places to look at.
-            apart: Prefer places that beat their neighbours.
-        """
-        mixes, (count, _, total) = self.mixes, self.responses.shape
-        # No template can correlate more than the length of the responses.
-        bound = self.responses.square().sum(dim=1)
-        bound = bound if allowed is None else bound.where(allowed, -1)
-        bound, places = bound.topk(min(tried, total), dim=1)
-        places = places.where(bound >= 0, places[:, :1])
-        responses = self.responses.take_along_dim(places[:, None], dim=2).mT
-        runs = responses.split(max(64, 2**21 // (count * mixes.shape[1])), dim=1)
-        best = torch.cat([(run @ mixes).amax(dim=2) for run in runs], dim=1)
-        if apart:
-            dense = best.new_full((count, total), -1e9).scatter(1, places, best)
-            layers = dense.split([rows * columns for rows, columns in self.shapes], dim=1)
-            around = [
-                functional.max_pool2d(layer.view(count, 1, *shape), 3, 1, 1).flatten(1)
-                for layer, shape in zip(layers, self.shapes, strict=True)
-            ]
-            best = best - 1e3 * (torch.cat(around, dim=1).gather(1, places) > best)
-        top = (best - 1e4 * (bound < 0)).topk(min(kept, best.shape[1]), dim=1).indices
-        scores = responses.take_along_dim(top[..., None], dim=1) @ mixes
-        chosen = self._different(scores, each).flatten(1)
-        at = self.places[places.gather(1, top)].repeat_interleave(each, dim=1)
-        pose = torch.cat([at[..., :2], self.templates.angles[chosen]], dim=2)
-        charts = self.templates.charts[chosen]
-        return Guesses(functional.pad(pose, (0, 1)), charts, at[..., 2].long())
-
-    def _different(self, scores: Tensor, count: int) -> Tensor:
-        """The `count` best templates (..., count), no two of them neighbours."""
-        radians = self.templates.angles.deg2rad()
-        codes = torch.cat([radians.cos(), radians.sin()], dim=1)
-        near = 2 + math.cos(math.radians(_DIFFERENT))
-        chosen = [scores.argmax(dim=-1)]
-        while len(chosen) < count:
-            scores = scores.masked_fill(codes[chosen[-1]] @ codes.T > near, -1e9)
-            chosen.append(scores.argmax(dim=-1))
-        return torch.stack(chosen, dim=-1)
-
-
-def _places(shapes: Any, steps: Any) -> Tensor:
-    places = []
-    for layer, (shape, (first, step)) in enumerate(zip(shapes, steps, strict=True)):
-        cells = torch.cartesian_prod(*map(torch.arange, shape)).flip(1).double()
-        pixels = 2 * cells * torch.tensor(step) + torch.tensor(first)
-        places.append(functional.pad(pixels, (0, 1), value=layer))
-    return torch.cat(places)

@@ -27,8 +27,9 @@ def levenberg_marquardt(
     steps: int = 30,
     bounds: tuple[Tensor, Tensor] | None = None,
     boost: float = 1.0,
+    tolerance: Tensor | None = None,
 ) -> Minimum:
-    """Minimise n costs in a fixed number of steps, without waiting for the device.
+    """Minimise n costs in at most `steps` steps, without waiting for a GPU.
 
     A step that would raise its cost is refused, so no cost ever rises.
 
@@ -38,29 +39,35 @@ def levenberg_marquardt(
         start: (n, d).
         bounds: The least and the greatest x, each (d,) or (n, d).
         boost: Lengthens the steps, where Gauss-Newton is known to fall short.
+        tolerance: (d,) A step within this ends its search. It is taken untried, which
+            saves a call of `f`, so the result's value is from before it.
     """
     x = start if bounds is None else start.clamp(*bounds)
     value, gradient, curvature = f(x)
     damping = torch.full_like(x[:, :1], 1e-3)
     taken = torch.zeros_like(value, dtype=torch.int64)
-    expected = torch.full_like(value, torch.inf)
+    going = torch.ones_like(value, dtype=torch.bool)
+    move = pull = torch.full_like(x, torch.inf)
     for _ in range(steps):
-        pull, damped = gradient, curvature.clone()
+        pull, damped = gradient, curvature
         if bounds is not None:  # Hold what is pushed against its bound.
             free = x != bounds[0].where(gradient > 0, bounds[1])
             pull, damped = pull * free, damped * (free[:, None] & free[:, :, None])
-        damped.diagonal(dim1=1, dim2=2).mul_(1 + damping)
-        move = solve_positive(damped, pull)
-        expected = (move * pull).sum(dim=1)
-        trial = x - move * (boost / (1 + (boost - 1) * damping.clamp_max(1)))
+        move = solve_positive(damped, pull, damping)
+        trial = x.addcdiv(move, damping.clamp_max(1).mul_(boost - 1).add_(1), value=-boost)
         trial = trial if bounds is None else trial.clamp(*bounds)
+        if tolerance is not None:  # A step that damping made short does not count.
+            last = going & (move.abs() * (1 + 8 * damping) < tolerance).all(dim=1)
+            x, going = trial.where(last[:, None], x), going ^ last
+            if x.is_cpu and not going.any():
+                break
         new_value, new_gradient, new_curvature = f(trial)
-        better = new_value < value
+        better = going & (new_value < value)
         rows = better[:, None]
         x, gradient = trial.where(rows, x), new_gradient.where(rows, gradient)
         curvature = new_curvature.where(rows[..., None], curvature)
         value, taken = new_value.where(better, value), taken + better
         damping = (damping / 8).where(rows, (damping * 8).clamp(0.5, 1e12))
     precision = torch.finfo(x.dtype).eps
-    converged = expected <= precision**0.5 * value.abs() + precision
-    return Minimum(x, value, taken, converged & value.isfinite())
+    flat = (move * pull).sum(dim=1) <= precision**0.5 * value.abs() + precision
+    return Minimum(x, value, taken, (flat | ~going) & value.isfinite())
