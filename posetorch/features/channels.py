@@ -91,9 +91,9 @@ class Edges(Channel):
 
     def __call__(self, images: Tensor, depth: Tensor | None = None) -> Tensor:
         dx, dy = differences(images)
-        xx, yy, xy = (p.mean(dim=1) for p in (dx * dx, dy * dy, dx * dy))
-        strength = xx + yy + (2 * self.k) ** 2
-        return torch.stack([xx - yy, 2 * xy], dim=1) / strength[:, None]
+        xx, yy, xy = (p.sum(dim=1) for p in (dx * dx, dy * dy, dx * dy))
+        strength = (xx + yy).add_(images.shape[1] * (2 * self.k) ** 2)
+        return torch.stack([xx - yy, xy + xy], dim=1) / strength[:, None]
 
 
 BY_NAME = {"gray": Gray, "color": Color, "depth": Depth, "edges": Edges}

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from posetorch.constants import constant, like
+from posetorch.constants import constant
+
+_SMALL = 96  # Up to this side, two matrix products blur faster than a convolution starts.
 
 
 def pixel_grid(like: Tensor) -> Tensor:
@@ -40,16 +42,36 @@ def shrink(images: Tensor, size: tuple[int, int], dtype: torch.dtype) -> Tensor:
     return down @ (sums @ across.T) / (255 * run if as_bytes else run)
 
 
+def _gaussian(sigma: float) -> Tensor:
+    reach = math.ceil(2.5 * sigma)
+    return (
+        (torch.arange(-reach, reach + 1, dtype=torch.float64) / sigma).square().div(-2).softmax(0)
+    )
+
+
+def _blurring(length: int, sigma: float, stride: int) -> Tensor:
+    """`gaussian_blur` along one axis, as a matrix."""
+    taps = _gaussian(sigma)
+    sources = torch.arange(0, length, stride)[:, None] + torch.arange(len(taps)) - len(taps) // 2
+    matrix = taps.new_zeros(len(sources), length)
+    return matrix.scatter_add_(1, sources.clamp(0, length - 1), taps.expand_as(sources))
+
+
 def gaussian_blur(planes: Tensor, sigma: float, stride: int = 1) -> Tensor:
     """Blur (N, C, H, W), repeating the border, and keep pixels 0, stride, and so on."""
-    reach, count = math.ceil(2.5 * sigma), planes.shape[:2].numel()
-    taps = [math.exp(-((i / sigma) ** 2) / 2) for i in range(-reach, reach + 1)]
-    kernel = like(planes, *(tap / sum(taps) for tap in taps)).expand(count, 1, -1)
-    # As one image of many channels, which takes the fast depthwise path even for gray.
-    padded = functional.pad(planes, (reach,) * 4, mode="replicate").flatten(0, 1)
+    if max(planes.shape[2:]) <= _SMALL:
+        down, across = (constant(planes, _blurring, n, sigma, stride) for n in planes.shape[2:])
+        return down @ (planes @ across.T)
+    # A depthwise convolution is fast only with several channels side by side.
+    packed = planes.flatten(0, 1)[None]
+    if planes.shape[1] >= 4:
+        packed = planes.contiguous(memory_format=torch.channels_last)
+    taps, count = constant(planes, _gaussian, sigma), packed.shape[1]
+    kernel = taps.expand(count, 1, -1)
+    padded = functional.pad(packed, (len(taps) // 2,) * 4, mode="replicate")
     down = functional.conv2d(padded, kernel[..., None], stride=(stride, 1), groups=count)
     both = functional.conv2d(down, kernel[:, None], stride=(1, stride), groups=count)
-    return both.unflatten(0, planes.shape[:2])
+    return both.view(*planes.shape[:2], *both.shape[2:])
 
 
 def differences(planes: Tensor) -> tuple[Tensor, Tensor]:

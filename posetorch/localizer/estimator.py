@@ -65,7 +65,7 @@ class Localizer(Estimator):
         starts: How many guesses a correlation search refines at most; 32 by default.
     """
 
-    batch_pixels = {"cpu": 2**20, "cuda": 2**25}  # noqa: RUF012
+    batch_pixels = {"cpu": 2**21, "cuda": 2**25}  # noqa: RUF012
 
     def __init__(
         self,

@@ -8,8 +8,9 @@ from torch.nn import functional
 
 from posetorch.localizer.charts import Charts
 from posetorch.localizer.gaussian import Level
-from posetorch.localizer.maps import Guesses, Maps, observe
+from posetorch.localizer.maps import Guesses, Maps
 from posetorch.localizer.planes import Extractor
+from posetorch.localizer.sampling import Sample
 from posetorch.search.grid import grid_search
 
 _ANGLE_STEP = 12.0
@@ -54,7 +55,7 @@ def search_grid(
 
     def costs(nodes: Tensor) -> Tensor:
         """(n, m, tilts) twice the negative log-likelihood, with the square expanded."""
-        seen = observe(extractor, maps, guesses(nodes), level.grid)[0]
+        seen = Sample(extractor, maps, guesses(nodes), level.grid).features
         seen = density.decorrelate(seen - middle).flatten(2)
         cross = seen @ (mean * precision).flatten(1).T
         return seen.square() @ precision.flatten(1).T - 2 * cross + fixed

@@ -119,8 +119,8 @@ def fit_gaussian(
     model.variance = residuals.square().mean(dim=0) + floor
     rank = min(rank, len(residuals) // 4, residuals[0].numel() // 4)
     if rank:
-        rows = residuals[:: 1 + len(residuals) // 1024]
-        for _ in range(2):  # The factors, then the noise that they leave, and again.
+        for most in (256, 1024):  # The factors, then the noise that they leave, and again.
+            rows = residuals[:: 1 + len(residuals) // (most + 4 * rank)]
             scale = model.variance.sqrt()
             singular, axes = principal_axes((rows * counted / scale).flatten(1), rank)
             energy = singular.square() / len(rows)

@@ -1,4 +1,4 @@
-"""Feature maps of a batch of frames, and reading them at a transformed grid."""
+"""Feature maps of a batch of frames, and guesses at the poses in them."""
 
 import math
 from collections.abc import Sequence
@@ -14,8 +14,7 @@ from posetorch.features import filters
 from posetorch.localizer.planes import Extractor
 
 _SIGMA = 1.1  # Of the blur, in samples; a cell is two samples.
-_RADIAN = math.pi / 180
-_NUDGE = 0.05  # The step of a finite difference, in cells.
+_CACHED = 2**18  # Pixels.
 
 
 @dataclass
@@ -130,6 +129,25 @@ class Maps:
         return inside[:, :, :1] & inside[:, :, 1:]
 
 
+def _pyramid(
+    extractor: Extractor,
+    size: tuple[int, int],
+    count: int,
+    images: Tensor,
+    depth: Tensor | None,
+    masks: Tensor | None,
+    outline: Tensor | None,
+) -> list[Tensor]:
+    """Blurred planes of `size`, and then of each half the one before."""
+    planes = extractor(images, depth, size, outline)
+    if masks is not None:
+        planes = torch.cat([planes, filters.resize(masks, size)], dim=1)
+    levels = [filters.gaussian_blur(planes, _SIGMA)]
+    while len(levels) < count:
+        levels.append(filters.gaussian_blur(levels[-1], _SIGMA * math.sqrt(3), stride=2))
+    return levels
+
+
 def build_maps(
     extractor: Extractor,
     images: Tensor,
@@ -157,82 +175,19 @@ def build_maps(
         return levels
     layers: list[list[Tensor]] = [[] for _ in cells]
     steps: list[list[Any]] = [[] for _ in cells]
+    # On a CPU, a few frames at a time stay in the cache.
+    some = max(1, _CACHED // (size[0] * size[1])) if images.is_cpu else len(images)
+    runs: list[list[Any]] = [
+        [p if p is None else p[start : start + some] for p in (images, depth, masks, outline)]
+        for start in range(0, len(images), some)
+    ]
     for scale in scales:
         rows, columns = (max(2, round(2 * side / (cells[-1] * scale))) for side in size)
-        planes = extractor(images, depth, (rows, columns), outline)
-        if masks is not None:
-            planes = torch.cat([planes, filters.resize(masks, (rows, columns))], dim=1)
+        pyramids = [_pyramid(extractor, (rows, columns), len(cells), *run) for run in runs]
         dx, dy = size[1] / columns, size[0] / rows
-        for halvings in range(len(cells)):
-            sigma, stride = (_SIGMA * math.sqrt(3), 2) if halvings else (_SIGMA, 1)
-            planes = filters.gaussian_blur(planes, sigma, stride)
-            layers[-1 - halvings].append(planes)
+        for halvings, pieces in enumerate(zip(*pyramids, strict=True)):
+            layers[-1 - halvings].append(pieces[0] if len(pieces) == 1 else torch.cat(pieces))
             step = (dx * 2**halvings, dy * 2**halvings)
             first = (corner[0] + dx / 2 - 0.5, corner[1] + dy / 2 - 0.5)
             steps[-1 - halvings].append((first, step))
     return [Maps.of(level, apart, size, corner) for level, apart in zip(layers, steps, strict=True)]
-
-
-def offsets(guesses: Guesses, grid: Tensor) -> Tensor:
-    """(n, h, 2, M): where each guess puts the cells `grid` (2, M), from its origin."""
-    _, _, roll, _, _, log_scale = guesses.pose[..., None, None].unbind(dim=2)
-    phases = constants.like(grid, (math.pi / 2, math.pi), (0.0, math.pi / 2))
-    turn = phases.add(roll, alpha=_RADIAN).sin() * log_scale.exp()
-    return (turn if guesses.warp is None else guesses.warp @ turn) @ grid
-
-
-def _spinner(extractor: Extractor) -> Tensor:
-    """(C, C) the change of the planes per degree that their frame turns."""
-    spins = torch.tensor([plane.spin for plane in extractor.planes], dtype=torch.float64)
-    return (spins[:-1].clamp_min(0).diag(1) + spins[1:].clamp_max(0).diag(-1)) * _RADIAN
-
-
-def _spin_rates(extractor: Extractor) -> Tensor:
-    spinner = _spinner(extractor)
-    return spinner + spinner.sum(dim=1).diag()
-
-
-def unspin(extractor: Extractor, values: Tensor, roll: Tensor) -> Tensor:
-    """Directions among `values` (..., C, M) as seen from a frame at `roll` (...)."""
-    if not any(plane.spin for plane in extractor.planes):
-        return values
-    cosines = constants.constant(values, _cosine_phases, len(extractor.planes))
-    rates = extractor.derived(values, _spin_rates)
-    return cosines.addcmul(rates, roll[..., None, None]).sin() @ values
-
-
-def _cosine_phases(count: int) -> Tensor:
-    return torch.eye(count, dtype=torch.float64) * (math.pi / 2)
-
-
-def observe(
-    extractor: Extractor, maps: Maps, guesses: Guesses, grid: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Pösl's c_A: the features at the transformed `grid` (2, M).
-
-    Returns:
-        The features (n, h, C, M), the maps' further planes, and whether each cell is
-        in the frame (n, h, 1, M).
-    """
-    pixels = offsets(guesses, grid) + guesses.pose[..., :2, None]
-    values, count = maps.read(pixels, guesses.layer), len(extractor.planes)
-    features = unspin(extractor, values[:, :, :count], guesses.pose[..., 2])
-    return features, values[:, :, count:], maps.contains(pixels)
-
-
-def observe_slopes(
-    extractor: Extractor, maps: Maps, guesses: Guesses, grid: Tensor, cell: float, scaled: bool
-) -> list[Tensor]:
-    """The features (n, h, C, M), then their slopes in x, y, roll and, if `scaled`, log scale."""
-    away, step = offsets(guesses, grid), _NUDGE * cell
-    nudges = constants.like(away, ((0.0,), (step,), (0.0,)), ((0.0,), (0.0,), (step,)))
-    pixels = (away + guesses.pose[..., :2, None])[..., None, :] + nudges
-    values = maps.read(pixels.flatten(3), guesses.layer)[:, :, : len(extractor.planes)]
-    values = unspin(extractor, values, guesses.pose[..., 2])
-    here, right, below = values.chunk(3, dim=3)
-    by_x, by_y = right - here, below - here
-    dx, dy = away.chunk(2, dim=2)
-    by_roll = extractor.derived(here, _spinner) @ here
-    by_roll.addcmul_(by_y, dx, value=_RADIAN / step).addcmul_(by_x, dy, value=-_RADIAN / step)
-    by_x, by_y = by_x.div_(step), by_y.div_(step)
-    return [here, by_x, by_y, by_roll] + ([(by_x * dx).addcmul_(by_y, dy)] if scaled else [])

@@ -6,9 +6,12 @@ import torch
 from torch import Tensor
 
 from posetorch.localizer.gaussian import Level, gaussian_log_density
-from posetorch.localizer.maps import Guesses, Maps, observe, observe_slopes, offsets
+from posetorch.localizer.maps import Guesses, Maps
 from posetorch.localizer.planes import Extractor
+from posetorch.localizer.sampling import Sample
 from posetorch.search.levenberg import Quadratic
+
+_NUDGE = 0.05  # The step of a finite difference, in cells.
 
 
 class Match:
@@ -21,41 +24,51 @@ class Match:
     Attributes:
         robust: Whether a cell may be an outlier, and the part's brightness may shift.
             If not, the cost is the paper's Gaussian.
+        free: How many coordinates `quadratic` is in: the first 5, or all 6; or 0.
+        pixels: (n, h, 2, M) where the cells lie in the frames.
         features, expected, variance: (n, h, C, M).
         seen: (n, h, C, M) 1 for each value that is in the frame and was measured.
         cover: (n, h, 1, M) the part's share of each cell.
     """
 
     def __init__(
-        self, extractor: Extractor, level: Level, maps: Maps, guesses: Guesses, robust: bool
+        self,
+        extractor: Extractor,
+        level: Level,
+        maps: Maps,
+        guesses: Guesses,
+        robust: bool,
+        free: int = 0,
     ) -> None:
         self.extractor, self.level, self.maps = extractor, level, maps
-        self.guesses, self.robust = guesses, robust
+        self.guesses, self.robust, self.free = guesses, robust, free
         cells = level.grid.shape[1]
-        values, share, inside = observe(extractor, maps, guesses, level.places)
-        self.features, ring = values[..., :cells], values[..., cells:]
-        self.seen = extractor.each("counted", values).expand_as(self.features)
+        self._sample = self._read(guesses, level.places)
+        self.features, ring = self._sample.features.tensor_split([cells], dim=3)
+        self.pixels = self._sample.pixels[..., :cells]
+        self.seen = extractor.each("counted", ring).expand_as(self.features)
         if robust:
-            self.seen = self.seen * inside[..., :cells]
+            self.seen = self.seen * maps.contains(self.pixels)
         if extractor.senses:
-            unknown = extractor.each("sensed", values) * (share[..., :cells] < 0.02)
-            self.seen = self.seen * (1 - unknown)
+            unknown = extractor.each("sensed", ring) * (self._sample.further[..., :cells] < 0.02)
+            self.seen = self.seen.addcmul(self.seen, unknown, value=-1)
 
-        self.design = level.basis(guesses.pose[..., 3:5], guesses.chart)
+        design = level.basis(guesses.pose[..., 3:5], guesses.chart, slopes=free > 0)
+        self.design = design[:, :, :1]
         self.variance = level.density.spread(self.design[:, :, 0])
-        covered = None if level.cover is None else level.covered(self.design)
+        covered = None if level.cover is None else level.covered(design)
         if covered is None:
             self.cover = torch.ones_like(self.features[:, :, :1])
             self.background = torch.zeros_like(self.features[..., :1])
         else:
             self.cover = covered[:, :, 0].clamp(0, 1)
             self.background = backdrop(extractor, ring)
-            busy = 2 * (ring - self.background).abs().mean(dim=-1, keepdim=True).square()
-            outline = extractor.each("outline", ring)
-            # An outline shows whatever is behind it, so the background disturbs it less.
-            exposed = (1 - self.cover * (1 + 1.5 * outline)).relu()
-            self.variance = (self.variance + exposed.square() * busy) * (1 - 0.3 * outline)
-        self.expected = self._model(self.design, covered)[:, :, 0] + self.background
+            busy = (ring - self.background).abs().mean(dim=-1, keepdim=True)
+            hiding, calming = extractor.derived(ring, _outline_gains)
+            exposed = (1 - self.cover * hiding).relu() * busy
+            self.variance = self.variance.addcmul(exposed, exposed, value=2) * calming
+        self._means = self._model(design, covered)
+        self.expected = self._means[:, :, 0] + self.background
         # These have one more axis, for the rows that are whitened together.
         self._misfit = (self.features - self.expected)[:, :, None]
         self._seen = self.seen[:, :, None]
@@ -72,10 +85,9 @@ class Match:
         """(n, h, 1, M) how much each cell counts as evidence: fully on the part's outline."""
         return (3 * self.cover).clamp_max(1)
 
-    @property
-    def pixels(self) -> Tensor:
-        """(n, h, 2, M) where the cells lie in the frames."""
-        return offsets(self.guesses, self.level.grid) + self.guesses.pose[..., :2, None]
+    def _read(self, guesses: Guesses, grid: Tensor) -> Sample:
+        nudge = _NUDGE * self.level.cell if self.free else 0
+        return Sample(self.extractor, self.maps, guesses, grid, nudge)
 
     def _model(self, design: Tensor, covered: Tensor | None = None) -> Tensor:
         """The mean less the background, (n, h, k, C, M), for k rows of basis values."""
@@ -129,30 +141,36 @@ class Match:
     def costs(self, poses: Tensor) -> Tensor:
         """The cost (n, h, k) of k `poses` (n, h, k, 6) near each guess."""
         moved = self.guesses.repeated(poses.shape[2]).at(poses.flatten(1, 2))
-        features, _, _ = observe(self.extractor, self.maps, moved, self.level.grid)
-        features = features.unflatten(1, poses.shape[1:3])
+        features = self._read(moved, self.level.grid).features.unflatten(1, poses.shape[1:3])
         design = self.level.basis(poses[..., 3:5], self.guesses.chart[..., None])[..., 0, :]
         if not self.robust:
             return -self.log_density(design, features)
         misfit = features - self._model(design) - self.background[:, :, None]
         return self._judge(self._whiten(misfit))[1]
 
-    def quadratic(self, pose: Tensor, scaled: bool) -> Quadratic:
-        """The cost and its normal equations at `pose` (n, h, 6), flat over n and h.
+    def quadratic(self, pose: Tensor | None = None) -> Quadratic:
+        """The cost and its normal equations, flat over n and h.
 
-        They are in the first five coordinates, and in all six if `scaled`.
+        They are at `pose` (n, h, 6), by default the guesses' own.
         """
-        level, moved = self.level, self.guesses.at(pose)
-        here, by_x, by_y, by_roll, *by_scale = observe_slopes(
-            self.extractor, self.maps, moved, level.grid, level.cell, scaled
-        )
-        design = level.basis(pose[..., 3:5], moved.chart, slopes=True)
-        mean, by_pitch, by_yaw = self._model(-design).unbind(dim=2)
-        rows = [here + mean - self.background, by_x, by_y, by_roll, by_pitch, by_yaw, *by_scale]
+        sample, means, level = self._sample, self._means, self.level
+        if pose is not None:
+            sample = self._read(self.guesses.at(pose), level.grid)
+            means = self._model(level.basis(pose[..., 3:5], self.guesses.chart, slopes=True))
+        observed = [sample.features - self.background, *sample.slopes(self.free == 6)]
+        here, *by_place = (rows[..., : level.grid.shape[1]] for rows in observed)
+        mean, *by_tilt = (-means).unbind(dim=2)
+        rows = [here + mean, *by_place[:3], *by_tilt, *by_place[3:]]
         whitened = self._whiten(torch.stack(rows, dim=2))
         weights, cost = self._judge(whitened[:, :, :1])
         products = ((whitened * weights).flatten(3) @ whitened.flatten(3).mT).flatten(0, 1)
         return cost.flatten(), products[:, 1:, 0], products[:, 1:, 1:]
+
+
+def _outline_gains(extractor: Extractor) -> Tensor:
+    """(2, C, 1) on the cover and the variance: an outline shows whatever is behind it."""
+    gains = [(2.5, 0.7) if plane.outline else (1.0, 1.0) for plane in extractor.planes]
+    return torch.tensor(gains, dtype=torch.float64).T[..., None]
 
 
 def _drift_variance(extractor: Extractor, robust: bool) -> Tensor:

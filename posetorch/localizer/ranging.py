@@ -7,8 +7,9 @@ from torch.nn import functional
 from posetorch import constants, perspective
 from posetorch.camera import Camera
 from posetorch.features.channels import measured
-from posetorch.localizer.maps import Guesses, offsets
+from posetorch.localizer.maps import Guesses
 from posetorch.localizer.placement import Placement
+from posetorch.localizer.sampling import offsets
 
 
 def relief(

@@ -64,7 +64,7 @@ class Search:
             return self
         return replace(self, maps=[maps.select(rows) for maps in self.maps])
 
-    def match(self, level: int, guesses: Guesses) -> Match:
+    def match(self, level: int, guesses: Guesses, free: int = 0) -> Match:
         """Lay `guesses` over the frames, each at its nearest layer."""
         pose = guesses.pose.detach()
         if len(self.maps[level].layers) > 1:
@@ -74,7 +74,7 @@ class Search:
             guesses = replace(guesses, warp=perspective.stretch(self.camera, pose[..., :2])[0])
         part = self.part
         return Match(
-            part.extractor, part.levels[level], self.maps[level], guesses, self.outliers > 0
+            part.extractor, part.levels[level], self.maps[level], guesses, self.outliers > 0, free
         )
 
     def log_likelihood(self, level: int, match: Match) -> Tensor:
@@ -159,14 +159,16 @@ class Search:
 
     def settle(self, level: int, guesses: Guesses, steps: int) -> tuple[Guesses, Tensor]:
         """Each guess moved to the nearest minimum of its cost, and whether it got there."""
-        match, (low, high) = self.match(level, guesses), self._bounds(guesses)
-        count, rows = low.shape[1], guesses.pose.shape[:2]
+        (low, high), rows = self._bounds(guesses), guesses.pose.shape[:2]
+        count, cell = low.shape[1], self.part.levels[level].cell
         start, rest = guesses.pose.flatten(0, 1).tensor_split([count], dim=1)
-        cell = match.level.cell
+        start = start.clamp(low, high)
 
         def poses(x: Tensor) -> Tensor:
             """(n, h, 6) from (n h, d)."""
             return torch.cat([x, rest], dim=1).view(*rows, 6)
+
+        match = self.match(level, guesses.at(poses(start)), 0 if self.use_simplex else count)
 
         def costs(x: Tensor) -> Tensor:
             """(n h, k) from (n h, k, d), rising beyond the bounds."""
@@ -183,11 +185,12 @@ class Search:
             turn = math.degrees(near / self.part.radius)  # Moves the rim that far.
             ends = (near, near, turn, 2 * turn, 2 * turn, math.radians(turn))[:count]
             best = levenberg_marquardt(
-                lambda x: match.quadratic(poses(x), count == 6),
+                lambda x: match.quadratic(poses(x)),
                 start,
                 steps=steps,
                 bounds=(low, high),
                 boost=1.3,
+                first=match.quadratic(),
                 tolerance=constants.like(start, *ends),
             )
         return guesses.at(poses(best.x.clamp(low, high))), best.converged.view(rows)

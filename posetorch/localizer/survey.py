@@ -44,23 +44,24 @@ def placed(poses: Tensor, frames: Frames) -> Tensor:
 def border(images: Tensor) -> tuple[Tensor, Tensor]:
     """The colour (n, C, 1, 1) of the images' border, and how far that strays (n, 1, 1, 1)."""
     sides = [images[..., 0], images[..., -1], images[..., 0, :], images[..., -1, :]]
-    rim = torch.cat(sides, dim=2)
+    rim = to_float(torch.cat(sides, dim=2))
     color = rim.median(dim=2, keepdim=True).values
     stray = (rim - color).abs().amax(dim=1).quantile(0.8, dim=1)
     return color[..., None], stray[:, None, None, None]
 
 
-def silhouettes(frames: Frames, images: Tensor, kind: str | None) -> Tensor:
-    """(n, 1, H, W) of 0 and 1: the masks, or else what differs from a plain border."""
+def silhouettes(frames: Frames, kind: str | None) -> Tensor:
+    """(n, H, W) bool: the masks, or else what differs from a plain border."""
     if frames.masks is not None:
-        return frames.masks[:, None].to(images)
+        return frames.masks
+    images = to_float(frames.images)
     color, stray = border(images)
     least = 2.5 * stray + 0.01 * images.amax(dim=(1, 2, 3), keepdim=True)
     differs = (images - color).abs().amax(dim=1, keepdim=True) > least
     if kind == "sensor" and frames.depth is not None:
         known = measured(frames.depth, kind)[1][:, None].to(images)
         differs |= (known > 0) & (border(known)[0] == 0)
-    return (filters.gaussian_blur(differs.to(images), 1.0) > 0.5).to(images)  # No specks.
+    return filters.gaussian_blur(differs.to(images), 1.0)[:, 0] > 0.5  # No specks.
 
 
 def survey(views: Views, device: torch.device, radius: float | None) -> Survey:
@@ -72,7 +73,7 @@ def survey(views: Views, device: torch.device, radius: float | None) -> Survey:
         images = to_float(frames.images)
         calm = border(images)[1].median() < 0.06 * images.max()
         plain.append(frames.masks is not None or bool(calm))
-        masks = silhouettes(frames, images, views.depth_kind)[:, 0]
+        masks = silhouettes(frames, views.depth_kind)
         pixels += [mask.nonzero().flip(1).float().cpu() for mask in masks]
     placement, outlined = Placement.of(views), all(plain)
 
@@ -123,7 +124,7 @@ def make_extractor(
     images, unit = to_float(sample.images), 1.0
     depth = None if sample.depth is None else sample.depth.to(images)
     if kind == "sensor" and depth is not None:
-        unit = _depth_unit(depth, silhouettes(sample, images, kind)[:, 0], taps, cell)
+        unit = _depth_unit(depth, silhouettes(sample, kind), taps, cell)
     extractor = Extractor(channels, kind, taps, unit, [])
     rows, columns = (max(2, round(2 * side / cell)) for side in sample.size)
     raw = extractor.raw(images, depth, int(cell) if taps else (rows, columns))

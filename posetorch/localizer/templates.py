@@ -14,8 +14,9 @@ from posetorch.features import filters
 from posetorch.linalg import principal_axes
 from posetorch.localizer.charts import Charts, roll_excess
 from posetorch.localizer.gaussian import Level
-from posetorch.localizer.maps import Guesses, offsets, unspin
+from posetorch.localizer.maps import Guesses
 from posetorch.localizer.planes import Extractor, alike
+from posetorch.localizer.sampling import offsets, unspin
 from posetorch.records import Record
 
 _TILT_STEP = 10.0  # No training view is further than this from a template, in degrees.
@@ -44,17 +45,15 @@ class Templates(Record):
     charts: Tensor
     weights: Tensor
 
-    @cached_property
-    def spectra(self) -> Tensor:
+    def __post_init__(self) -> None:
+        self._spectra: dict[int, Tensor] = {}
+
+    def spectra(self, tile: int) -> Tensor:
         """(C, rank, tile, tile / 2 + 1) the kernels' conjugate transforms."""
-        tile = max(64, 16 * math.ceil(self.kernels.shape[-1] / 8))
-        return (
-            torch.fft.rfft2(self.kernels, (tile, tile))
-            .conj()
-            .transpose(0, 1)
-            .contiguous()
-            .resolve_conj()
-        )
+        if tile not in self._spectra:
+            transforms = torch.fft.rfft2(self.kernels.transpose(0, 1), (tile, tile))
+            self._spectra[tile] = transforms.conj_physical().contiguous()
+        return self._spectra[tile]
 
     @cached_property
     def _codes(self) -> Tensor:
@@ -71,17 +70,20 @@ class Templates(Record):
 
     def slide(self, planes: Tensor) -> Tensor:
         """(n, rank, h, w): each kernel's correlation with `planes` (n, C, h, w), by tiles."""
-        (count, _, height, width), tile = planes.shape, self.spectra.shape[2]
-        reach = self.kernels.shape[-1] // 2
+        (count, _, height, width), reach = planes.shape, self.kernels.shape[-1] // 2
+        tile = max(64, 16 * math.ceil(reach / 4))
         step = tile - 2 * reach
-        wide = functional.pad(planes, (reach, reach + -width % step, reach, reach + -height % step))
+        if (alone := 8 * math.ceil((max(height, width, reach + 1) + reach) / 8)) <= tile:
+            tile, step = alone, alone - reach  # It wraps round into its own margin.
+        ends = [tile - reach - step + -side % step for side in (width, height)]
+        wide = functional.pad(planes, (reach, ends[0], reach, ends[1]))
         tiles = wide.unfold(2, tile, step).unfold(3, tile, step).permute(0, 2, 3, 1, 4, 5)
         out = planes.new_empty(count, len(self.kernels), tiles.shape[1], step, tiles.shape[2], step)
         spectra = torch.fft.rfft2(tiles)[..., None, :, :]
         # On a CPU, one tile's products stay in the cache.
         each = product(*map(range, tiles.shape[:3])) if planes.is_cpu else [(slice(None),) * 3]
         for index in each:
-            first, *rest = zip(spectra[index].unbind(dim=-4), self.spectra, strict=True)
+            first, *rest = zip(spectra[index].unbind(dim=-4), self.spectra(tile), strict=True)
             total = first[0] * first[1]
             for ours, theirs in rest:
                 total.addcmul_(ours, theirs)

@@ -1,10 +1,12 @@
 """From training views to the model of a part."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from posetorch import perspective
 from posetorch.bases.directions import Basis, Polynomial, tune_kernels
@@ -15,13 +17,16 @@ from posetorch.frames import Frames, to_float
 from posetorch.localizer import ranging
 from posetorch.localizer.charts import Charts
 from posetorch.localizer.gaussian import Level, fit_gaussian, regress
-from posetorch.localizer.maps import Guesses, build_maps, observe
+from posetorch.localizer.maps import Guesses, build_maps
 from posetorch.localizer.matching import backdrop
 from posetorch.localizer.planes import Extractor
+from posetorch.localizer.sampling import Sample
 from posetorch.localizer.survey import Survey, border, placed, silhouettes
 
 _SCALE_STEP = 0.15  # Views at other scales are filtered at the nearest multiple of this.
 _MAX_KERNELS = 1024
+
+Cut = Callable[[Tensor], Tensor]
 
 
 @dataclass
@@ -65,44 +70,67 @@ class Plan:
         return self.charts.inside(angles, self.learners[used])[:, 1:], self.learners[used]
 
 
+def _cutter(plan: Plan, pose: Tensor, size: tuple[int, int]) -> tuple[Tensor, Cut]:
+    """The corners (n, 2) of a box around the part in each view, and what cuts those out."""
+    stretched = 1.0 if plan.camera is None else 1.2
+    reach = (plan.survey.radius + 3.5 * plan.cells[0]) * stretched * float(pose[:, 5].max().exp())
+    # Wavelets are tied to the frame's own grid.
+    height, width = size if plan.extractor.taps else (min(n, math.ceil(2 * reach)) for n in size)
+    room = pose.new_tensor([size[1] - width, size[0] - height])
+    corners = (pose[:, :2] - reach).round().clamp_min(0).minimum(room)
+    listed = list(enumerate(corners.long().tolist()))
+
+    def cut(planes: Tensor) -> Tensor:
+        return torch.stack([planes[i, ..., y : y + height, x : x + width] for i, (x, y) in listed])
+
+    return corners, cut
+
+
 def read_features(frames: Frames, plan: Plan) -> dict[str, Tensor]:
     """For each level, (n, charts, C + 1, M): the features on its grid, and the cover."""
     extractor, pose = plan.extractor, placed(plan.poses, frames)
     check_frames(frames, extractor.channels)
-    images = to_float(frames.images, pose.dtype)
+    corners, cut = _cutter(plan, pose, frames.size)
+    images = to_float(cut(frames.images), pose.dtype)
     depth = None if frames.depth is None else frames.depth.to(pose)
     masks, outline = torch.ones_like(images[:, :1]), None
     if plan.survey.outlined:
-        masks = silhouettes(frames, images, extractor.depth_kind)
+        shown = silhouettes(frames, extractor.depth_kind)
+        masks = cut(shown)[:, None].to(images)
     if plan.separate:
         # Every other view learns its outline as it would be before a different colour.
         odd = pose.new_tensor([row % 2 for row in frames.rows])
         outline = masks * (0.2 * odd)[:, None, None, None]
     if plan.separate and frames.masks is not None:
         # Clutter goes, but not from the pixels beside the mask, which the part touches.
-        images = images.where(filters.gaussian_blur(masks, 0.4) > 0.01, border(images)[0])
-        depth = None if depth is None else depth * masks[:, 0]
+        backdrop_color = border(frames.images)[0].to(images)
+        images = images.where(filters.gaussian_blur(masks, 0.4) > 0.01, backdrop_color)
+        depth = None if depth is None else depth * frames.masks
     chart = plan.learners[list(frames.rows)].clamp_min(0)
     pose = pose[:, None].repeat(1, chart.shape[1], 1)
     pose[..., 2:5] = plan.charts.inside(pose[..., 2:5], chart)
     steps, layer = (pose[..., 5] / _SCALE_STEP).round().unique(return_inverse=True)
     warp = None if plan.camera is None else perspective.stretch(plan.camera, pose[..., :2])[0]
-    guesses = Guesses(pose, chart, layer * (not extractor.taps), warp)
+    in_frame = Guesses(pose, chart, layer * (not extractor.taps), warp)
+    guesses = in_frame.at(pose - functional.pad(corners, (0, 4))[:, None])
     scales = (steps * _SCALE_STEP).exp().tolist()
-    sensed = extractor.depth_kind == "sensor"
-    ranges = ranging.along_rays(depth, plan.camera) if sensed and depth is not None else depth
+    ranges = None
+    if depth is not None:
+        ranges = cut(
+            ranging.along_rays(depth, plan.camera if extractor.depth_kind == "sensor" else None)
+        )
     levels = build_maps(extractor, images, ranges, plan.cells, scales, (0, 0), masks, outline)
     reduced = {}
     for index, (cell, maps) in enumerate(zip(plan.cells, levels, strict=True)):
-        features, more, _ = observe(extractor, maps, guesses, plan.grid(cell))
-        cover = more[:, :, -1:]
+        sample = Sample(extractor, maps, guesses, plan.grid(cell))
+        features, cover = sample.features, sample.further[:, :, -1:]
         if plan.separate:
-            ring, _, _ = observe(extractor, maps, guesses, plan.ring(cell))
+            ring = Sample(extractor, maps, guesses, plan.ring(cell)).features
             features = features - (1 - cover) * backdrop(extractor, ring)
         reduced[str(index)] = torch.cat([features, cover], dim=2)
     if plan.ranged and depth is not None and plan.camera is not None:
         grid, placement = plan.grid(plan.cells[0]), plan.survey.placement
-        behind = ranging.relief(depth * masks[:, 0], guesses, grid, placement, plan.camera)
+        behind = ranging.relief(depth * shown, in_frame, grid, placement, plan.camera)
         usual = behind.nanmedian(dim=-1, keepdim=True).values.nan_to_num()
         reduced["relief"] = behind.where(behind.isfinite(), usual)
     return reduced

@@ -27,6 +27,7 @@ def levenberg_marquardt(
     steps: int = 30,
     bounds: tuple[Tensor, Tensor] | None = None,
     boost: float = 1.0,
+    first: Quadratic | None = None,
     tolerance: Tensor | None = None,
 ) -> Minimum:
     """Minimise n costs in at most `steps` steps, without waiting for a GPU.
@@ -39,11 +40,12 @@ def levenberg_marquardt(
         start: (n, d).
         bounds: The least and the greatest x, each (d,) or (n, d).
         boost: Lengthens the steps, where Gauss-Newton is known to fall short.
+        first: `f(start)`, if that is known and within the bounds.
         tolerance: (d,) A step within this ends its search. It is taken untried, which
             saves a call of `f`, so the result's value is from before it.
     """
     x = start if bounds is None else start.clamp(*bounds)
-    value, gradient, curvature = f(x)
+    value, gradient, curvature = first or f(x)
     damping = torch.full_like(x[:, :1], 1e-3)
     taken = torch.zeros_like(value, dtype=torch.int64)
     going = torch.ones_like(value, dtype=torch.bool)
