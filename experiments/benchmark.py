@@ -1,77 +1,107 @@
 """Times each feature beside its peer: `python experiments/benchmark.py [--device cuda] [NAME...]`.
 
-Each time is the median of several runs after a warm-up, with their range. Each group runs in
-a process of its own, whose peak memory follows it. The peers always run on the CPU.
+Each row has the median of some runs after a warm-up, their range, the peak memory of the
+process with its data, and the accuracy. Each group runs in a process of its own. The peers
+always run on the CPU.
 """
 
 import argparse
-import resource
-import statistics
+import shutil
 import subprocess
 import sys
 import tempfile
-import time
+from functools import partial
+from pathlib import Path
 
+import cv2
 import peers
 import torch
+import trimesh
+from PIL import Image
+from timing import report, timed
+from torch.nn import functional
 
 import posetorch as pt
 from posetorch.datasets import axle, belt, parts, scenes
+from posetorch.render import render
+
+SMALL, LARGE = (480, 640), (1080, 1920)
 
 
-def timed(name, call, per=1, note="", runs=5):
-    """Print the milliseconds of `call`, over `per` images."""
-    times = []
-    for _ in range(runs + 2 - (runs == 1)):
-        started = time.perf_counter()
-        call()
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        times.append((time.perf_counter() - started) * 1000 / per)
-    times = times[-runs:]
-    print(
-        f"{name:48} {statistics.median(times):9.4g} ms ({min(times):.3g}-{max(times):.3g}) {note}",
-        flush=True,
-    )
+def against(truth):
+    """A judge of poses."""
+
+    def judge(poses):
+        got = pt.evaluate(poses, truth)
+        errors = (
+            f"{n} {got[key]:.2f}"
+            for n in ("translation", "roll", "external")
+            if (key := f"success_{n}_mean") in got
+        )
+        return ", ".join([f"{got['fail_percent']:.0f}% failed", *errors])
+
+    return judge
 
 
-def accuracy(poses, truth):
-    got = pt.evaluate(poses, truth)
-    errors = (
-        f"{n} {got[key]:.2f}"
-        for n in ("translation", "roll", "external")
-        if (key := f"success_{n}_mean") in got
-    )
-    return ", ".join([f"{got['fail_percent']:.0f}% failed", *errors])
+def singly(predict, *batches):
+    """A call that gives `predict` one image at a time."""
+    return lambda: pt.Poses.cat([predict(*row) for row in zip(*batches, strict=True)])
+
+
+def widened(planes, size):
+    """`planes` (N, C, H, W) in the top left of a frame of `size`, their border repeated."""
+    reach = (0, size[1] - planes.shape[3], 0, size[0] - planes.shape[2])
+    return functional.pad(planes, reach, mode="replicate")
+
+
+def files(device):
+    with tempfile.TemporaryDirectory() as folder:
+        for size, kind, count in (((240, 240), "png", 200), (LARGE, "png", 8), (LARGE, "jpg", 8)):
+            paths = [f"{folder}/{index}.{kind}" for index in range(count)]
+            Image.fromarray(scenes.clutter(1, size)[0].permute(1, 2, 0).numpy()).save(paths[0])
+            for path in paths[1:]:
+                shutil.copy(paths[0], path)
+            name = f"{size[1]} x {size[0]} {kind}"
+            ours = timed(f"read, {name}", lambda p=paths: pt.Views(p).images, count)
+            timed(f"cv2.imread, {name}", lambda p=paths: [*map(cv2.imread, p)], count, ours=ours)
+    mesh = parts.part_mesh("a")
+    turns = pt.Poses(yaw=torch.linspace(-30, 30, 256)).rotation.to(device)
+    timed("render, 256 x 256, batch", partial(render, mesh, turns), 256, runs=3)
+    timed("render, 256 x 256, one image", partial(render, mesh, turns[:1]), runs=20)
+    timed("render, 1920 x 1080", partial(render, mesh, turns[:1], size=LARGE, scale=4.0))
 
 
 def bilinear(device):
     views = axle.axle(off_grid=True, device=device)
     train, test = views.split("train"), views.split("test")
-    model, ridge = pt.Bilinear().to(device), peers.ThumbnailRidge().fit(train)
-    timed("Bilinear.fit, 432 views of 240 x 240", lambda: model.fit(train))
-    many = axle.axle_at(*axle.random_poses(4320), size=120, device=device)
-    timed(
-        "Bilinear.fit, 4,320 views of 120 x 120", lambda: pt.Bilinear().to(device).fit(many), runs=1
-    )
-    for name, each, images in (
-        ("Bilinear", model, test.images.to(device)),
-        ("kernel ridge", ridge, test.images),
-    ):
-        batch = images.repeat(64 if images.is_cuda else 1, 1, 1, 1)
-        note = accuracy(each.predict(images), test.poses)
-        timed(f"{name}, batch", lambda m=each, x=batch: m.predict(x), len(batch), note)
-        timed(f"{name}, one image", lambda m=each, x=images[:1]: m.predict(x), runs=200)
+    model, ridge = pt.Bilinear().to(device), peers.ThumbnailRidge()
+    ours = timed("Bilinear.fit, 432 views on a grid", partial(model.fit, train), runs=3)
+    timed("kernel ridge, tuned on them", partial(ridge.fit, train), runs=3, ours=ours)
+    judge, images = against(test.poses), test.images.to(device)
+    times = 64 if images.is_cuda else 1
+    batch, truths = images.repeat(times, 1, 1, 1), pt.Poses.cat([test.poses] * times)
+    ours = timed("Bilinear, batch", partial(model.predict, batch), len(batch), against(truths))
+    timed("kernel ridge, batch", partial(ridge.predict, test.images), len(test), judge, ours=ours)
+    large = functional.interpolate(test.images[:20], 1080)
+    for name, some in (("one image", test.images), ("one of 1080 x 1080", large)):
+        each = {"per": len(some), "judge": against(test.poses[: len(some)])}
+        ours = timed(f"Bilinear, {name}", singly(model.predict, some.to(device)), **each)
+        timed(f"kernel ridge, {name}", singly(ridge.predict, some[:, None]), **each, ours=ours)
+
     head = pt.Bilinear.paper().to(device).fit(train).state[0]
     z = torch.cat([head.encode(frames) for frames in views.batches(device=device)]).repeat(4, 1)
-    W, B = head.lattice.W[0], head.lattice.B[:, 0]
-    timed("Algorithm II, batch", lambda: pt.functional.infer_factors(W, B, z), len(z))
-    timed(
-        "Algorithm II as printed",
-        lambda: peers.printed_algorithm_2(W, B, z[::40]),
-        len(z[::40]),
-        runs=1,
-    )
+    W, B, few = head.lattice.W[0], head.lattice.B[:, 0], z[::40]
+    ours = timed("Algorithm II, batch", partial(pt.functional.infer_factors, W, B, z), len(z))
+    printed = partial(peers.printed_algorithm_2, W, B, few)
+    timed("Algorithm II as printed", printed, len(few), runs=1, ours=ours)
+    for count in (432, 4320):
+        scattered = axle.axle_at(*axle.random_poses(count, seed=1), device=device)
+        timed(
+            f"Bilinear.fit, {count} scattered views",
+            partial(model.fit, scattered),
+            judge=lambda fitted: judge(fitted.predict(images)),
+            runs=1,
+        )
 
 
 def localizer(device):
@@ -79,23 +109,44 @@ def localizer(device):
         views = parts.part(name=name, device=device)
         train, test = views.split("train"), views.split("test")
         model = pt.Localizer(channels=["color", "depth"]).to(device)
-        timed(f"({name}) Localizer.fit, 768 views", lambda m=model, v=train: m.fit(v), runs=1)
+        fitting = timed(f"({name}) Localizer.fit, 768 views", partial(model.fit, train), runs=3)
         both = (test.images.to(device), test.depth.to(device))
-        note = accuracy(model.predict(*both), test.poses)
+        each = {"per": len(test), "judge": against(test.poses), "runs": 3}
+        batch = timed(f"({name}) Localizer, batch", partial(model.predict, *both), **each)
+        alone = timed(f"({name}) Localizer, one image", singly(model.predict, *both), **each)
+        for (seconds, _, peak), (times, poses, held) in peers.linemod(name, [test]):
+            report(f"({name}) LINEMOD, 1,296 templates", seconds, peak, ours=fitting)
+            for label, ours in (("batch", batch), ("one image", alone)):
+                note = against(test.poses)(poses)
+                report(f"({name}) LINEMOD, beside our {label}", times, held, len(test), note, ours)
+
+
+def scaling(device):
+    test = parts.sequence("a", 3, 2, device=device)
+    for side in (51, 16):
+        train = pt.Views.cat([parts.sequence("a", n, side, device=device) for n in range(3)])
+        model = pt.Localizer().to(device)
         timed(
-            f"({name}) Localizer, batch", lambda m=model, x=both: m.predict(*x), len(test), note, 1
+            f"Localizer.fit, {len(train)} views",
+            partial(model.fit, train),
+            judge=lambda fitted: against(test.poses)(fitted.predict(test)),
+            runs=1,
         )
-        timed(
-            f"({name}) Localizer, one image",
-            lambda m=model, x=both: m.predict(x[0][0], x[1][0]),
-            runs=20,
-        )
-        if hasattr(peers.cv2, "linemod"):
-            poses, fit, each = peers.linemod(name, test)
-            print(
-                f"({name}) LINEMOD: fit {fit:.1f} s, {1000 * each:.1f} ms an image,",
-                accuracy(poses, test.poses),
-            )
+    sets, times = [], []
+    for size in (SMALL, LARGE):
+        both = widened(test.images, size), widened(test.depth[:, None], size)[:, 0]
+        sets.append(pt.Views(both[0], depth=both[1], **test.poses.columns))
+        name, both = f"{size[1]} x {size[0]}", [x.to(device) for x in both]
+        call = singly(model.predict, *both)
+        times.append(timed(f"Localizer, {name}", call, len(test), against(test.poses), 3))
+    found = peers.linemod("a", sets)
+    for views, ours, (_, (seconds, poses, peak)) in zip(sets, times, found, strict=False):
+        name, note = f"LINEMOD, {views.images.shape[3]} wide", against(test.poses)(poses)
+        report(name, seconds, peak, len(test), note, ours)
+    four = [x.unflatten(0, (2, 2)) for x in (test.images, test.depth[:, None])]
+    images, depth = (x.permute(2, 0, 3, 1, 4).reshape(-1, 512, 512).to(device) for x in four)
+    detect = partial(model.detect, images, depth)
+    timed("Localizer.detect, 512 x 512", detect, judge=lambda p: f"{len(p)} of 4", runs=3)
 
 
 def cad(device):
@@ -106,83 +157,82 @@ def cad(device):
         model.fit(pt.render_views(mesh, camera=camera, distance=700, device=device))
 
     timed("render_views and fit, the whole sphere", teach, runs=1)
-    for size in ((480, 640), (1080, 1920)):
-        frame = scenes.clutter(1, size).to(device)
-        timed(
-            f"Localizer, {size[1]} x {size[0]} of clutter", lambda x=frame: model.predict(x), runs=3
-        )
+    for size in (SMALL, LARGE):
+        call = partial(model.predict, scenes.clutter(1, size).to(device))
+        name = f"Localizer, {size[1]} x {size[0]} of clutter alone"
+        timed(name, call, judge=lambda poses: f"{int(poses.found.sum())} found", runs=3)
 
 
 def displacement(device):
-    left = scenes.clutter(1, (375, 450))
-    right = left.roll(-9, dims=3)
-    pair = [x.to(device) / 255 for x in (left, right)]
-    timed("displacement, 450 x 375", lambda: pt.functional.displacement(*pair))
-    timed("SGBM, 450 x 375", lambda: peers.sgbm(left[0], right[0]))
+    def judge(disparity):
+        return f"{100 * ((disparity[:, 9:] - 9).abs() > 2).float().mean():.1f}% off by 2 px"
+
+    for size, runs in (((375, 450), 5), (LARGE, 1)):
+        left = scenes.clutter(1, size)
+        right, name = left.roll(-9, dims=3), f"{size[1]} x {size[0]}"
+        call = partial(pt.functional.displacement, *(x.to(device) / 255 for x in (left, right)))
+        ours = timed(f"displacement, {name}", call, 1, lambda got: judge(-got[0][0, 0]), runs)
+        timed(f"SGBM, {name}", partial(peers.sgbm, left[0], right[0]), 1, judge, runs, ours)
 
 
 def grasp(device):
     views = belt.belt(frames=30, device=device)
-    test = views.split("test")
-    for name, make in (
-        ("GraspPipeline", pt.GraspPipeline),
-        ("GraspPipeline.paper", pt.GraspPipeline.paper),
-    ):
-        model, frames = (
-            make(axle.GEOMETRY).to(device).fit(views.split("train")),
-            test.images.to(device),
-        )
-        note = accuracy(model.predict(frames), test.poses)
-        timed(
-            f"{name}, one frame at a time",
-            lambda m=model, x=frames: [m.predict(f) for f in x],
-            30,
-            note,
-            3,
-        )
+    train, test = views.split("train"), views.split("test")
+    frames, each = test.images.to(device), {"per": 30, "judge": against(test.poses), "runs": 3}
+    for name, make in (("GraspPipeline", pt.GraspPipeline), ("paper", pt.GraspPipeline.paper)):
+        model = make(axle.GEOMETRY).to(device)
+        timed(f"{name}, fit", partial(model.fit, train), runs=1)
+        timed(f"{name}, batch", partial(model.predict, frames), **each)
+        timed(f"{name}, one frame", singly(model.predict, frames), **each)
+        large = singly(model.predict, widened(frames[:5], LARGE))
+        timed(f"{name}, 1920 x 1080", large, 5, against(test.poses[:5]), 3)
 
 
 def commands(device):
-    def command(*words):
-        return lambda: subprocess.run([sys.executable, *words], check=True, capture_output=True)
+    def python(name, *words, runs=3, per=1, output=None):
+        def call():
+            if output is not None:
+                shutil.rmtree(output, ignore_errors=True)
+            subprocess.run([sys.executable, *words], cwd=folder, check=True, capture_output=True)
 
-    with tempfile.TemporaryDirectory() as folder:
-        views = axle.axle(device=device)
-        views.write(f"{folder}/v")
-        pt.Bilinear().fit(views).save(f"{folder}/m")
-        timed(
-            "read_views and decode, 240 x 240",
-            lambda: pt.read_views(f"{folder}/v").images,
-            len(views),
-        )
-        timed("import torch", command("-c", "import torch"), runs=3)
-        timed(
-            "import posetorch, with Bilinear",
-            command("-c", "from posetorch import Bilinear"),
-            runs=3,
-        )
-        timed("posetorch --help", command("-m", "posetorch", "--help"), runs=3)
-        words = f"predict weights={folder}/m input={folder}/v/images/000000.png out={folder}/p.csv"
-        timed(
-            "posetorch predict, one image",
-            command("-m", "posetorch", *words.split(), f"device={device}"),
-            runs=3,
-        )
+        timed(name, call, per, runs=runs, of_children=True)
+
+    def command(words, **options):
+        whole = ["-m", "posetorch", *words.split(), f"device={device}"]
+        python(f"posetorch {words.split(' out=')[0]}", *whole, **options)
+
+    with tempfile.TemporaryDirectory() as name:
+        folder, mesh = Path(name), parts.part_mesh("a")
+        axle.axle(device=device).write(folder / "axle")
+        trimesh.Trimesh(mesh.vertices, mesh.faces).export(folder / "part.ply")
+        images = sorted((folder / "axle/images").iterdir())
+        shutil.copy(images[0], folder / "one.png")
+        (folder / "20000").mkdir()
+        for index in range(20000):
+            shutil.copy(images[index % len(images)], folder / "20000" / f"{index}.png")
+        python("import torch", "-c", "import torch")
+        python("import posetorch, with Bilinear", "-c", "from posetorch import Bilinear")
+        python("posetorch --help", "-m", "posetorch", "--help")
+        command("fit data.path=axle out=m", runs=1)
+        command("predict weights=m input=one.png out=p.csv")
+        command("predict weights=m input=20000 out=p.csv", runs=1, per=20000)
+        command("eval data.path=axle out=run", runs=1, output=folder / "run")
+        command("render mesh=part.ply out=views", runs=1, output=folder / "views")
 
 
-GROUPS = {f.__name__: f for f in (bilinear, localizer, cad, displacement, grasp, commands)}
+GROUPS = {
+    f.__name__: f for f in (files, bilinear, localizer, scaling, cad, displacement, grasp, commands)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(GROUPS), help=", ".join(GROUPS))
     parser.add_argument("--device", default="cpu")
     given = parser.parse_args()
+    if unknown := set(given.names) - set(GROUPS):
+        parser.error(f"no such group: {', '.join(unknown)}")
     if len(given.names) == 1:
         GROUPS[given.names[0]](given.device)
-        print(
-            "  peak memory, data included:",
-            f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f} GiB",
-        )
     else:
         for name in given.names:
             subprocess.run([sys.executable, __file__, name, "--device", given.device], check=True)

@@ -1,8 +1,8 @@
 """What people would use instead: kernel ridge, LINEMOD, SGBM and Ou's printed loop."""
 
 import multiprocessing
-import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from itertools import product
 
 import cv2
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics.pairwise import euclidean_distances
+from timing import measure
 
 import posetorch as pt
 from posetorch.datasets import parts
@@ -57,44 +58,57 @@ class ThumbnailRidge:
         return pt.Poses(**dict(zip(self.names, np.degrees(np.arctan2(sin, cos)).T, strict=True)))
 
 
+def _padded(plane, border=cv2.BORDER_REPLICATE):
+    """To multiples of 320, since LINEMOD crashes on most other sizes."""
+    below, beside = (-side % 320 for side in plane.shape[:2])
+    return cv2.copyMakeBorder(np.ascontiguousarray(plane), 0, below, 0, beside, border)
+
+
 def _sources(image, depth):
-    """Padded to 320 x 320, since LINEMOD crashes on most other sizes, before a wall."""
-    pad = (0, 320 - depth.shape[0], 0, 320 - depth.shape[1], cv2.BORDER_REPLICATE)
+    """As LINEMOD takes them, before a wall."""
     millimetres = np.where(depth > 0, depth, 1200).astype(np.uint16)
-    return [
-        cv2.copyMakeBorder(np.ascontiguousarray(x), *pad)
-        for x in (image.transpose(1, 2, 0), millimetres)
-    ]
+    return [_padded(image.transpose(1, 2, 0)), _padded(millimetres)]
 
 
-def _linemod(taught, angles, test):
-    detector, templates, started = cv2.linemod.getDefaultLINEMOD(), [], time.perf_counter()
-    for image, depth, pose in zip(*taught, angles, strict=True):
-        mask = np.pad((depth > 0).astype(np.uint8) * 255, (0, 320 - len(depth)))
-        index, (left, top, _, _) = detector.addTemplate(_sources(image, depth), "part", mask)
-        if index >= 0:
-            templates.append((*pose, 127.5 - left, 127.5 - top))
-    fitted, rows = time.perf_counter(), []
-    for image, depth in zip(*test, strict=True):
-        matches = detector.match(_sources(image, depth), 75)[0]
-        best = matches[0] if matches else None
-        rows.append(
-            np.add(templates[best.template_id], (0, 0, 0, best.x, best.y)) if best else [np.nan] * 5
-        )
-    return np.array(rows), fitted - started, (time.perf_counter() - fitted) / len(rows)
+def _linemod(taught, angles, sets):
+    def fit():
+        detector, templates = cv2.linemod.getDefaultLINEMOD(), []
+        for image, depth, pose in zip(*taught, angles, strict=True):
+            mask = _padded((depth > 0).astype(np.uint8) * 255, cv2.BORDER_CONSTANT)
+            index, (left, top, _, _) = detector.addTemplate(_sources(image, depth), "part", mask)
+            if index >= 0:
+                templates.append((*pose, 127.5 - left, 127.5 - top))
+        return detector, templates
+
+    def match(image, depth):
+        for best in detector.match(_sources(image, depth), 75)[0][:1]:
+            return np.add(templates[best.template_id], (0, 0, 0, best.x, best.y))
+        return [np.nan] * 5
+
+    def predict(frames):
+        rows = np.array([*map(match, *frames)])
+        return dict(zip(("pitch", "yaw", "roll", "x", "y"), rows.T, strict=True))
+
+    seconds, (detector, templates), peak = measure(fit, runs=1)
+    return (seconds, None, peak), [measure(partial(predict, frames), runs=3) for frames in sets]
 
 
-def linemod(name, test):
-    """LINEMOD's poses for a built-in part, from 1,296 templates; and its times to fit and match."""
+def linemod(name, sets):
+    """For each of the `sets` of views of a built-in part, LINEMOD's `measure`d fit and match.
+
+    It has 1,296 templates and a process of its own. An OpenCV without it gives nothing.
+    """
+    if not hasattr(cv2, "linemod"):
+        return []
     tilts = torch.linspace(-25, 25, 6)
     angles = torch.cartesian_prod(tilts, tilts, torch.arange(-180.0, 180, 10))
     seen = render(
         parts.part_mesh(name), from_angles(*angles.T), background=parts.BACKGROUND, ambient=0.45
     )
-    taught, frames = ((x.images.numpy(), x.depth.numpy()) for x in (seen, test))
+    taught, *frames = ((x.images.numpy(), x.depth.numpy()) for x in (seen, *sets))
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as alone:
-        rows, *seconds = alone.submit(_linemod, taught, angles.numpy(), frames).result()
-    return pt.Poses(**dict(zip(("pitch", "yaw", "roll", "x", "y"), rows.T, strict=True))), *seconds
+        fit, matches = alone.submit(_linemod, taught, angles.numpy(), frames).result()
+    return [(fit, (seconds, pt.Poses(**rows), peak)) for seconds, rows, peak in matches]
 
 
 def sgbm(left, right):
