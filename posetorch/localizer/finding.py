@@ -14,7 +14,7 @@ from posetorch.localizer.search import Search
 _CERTAIN = 0.9  # A search that fits this well is not followed by a longer one.
 _HOPEFUL = 0.75  # After a glance that fits worse, a few more peaks would not do either.
 _RIVAL = 0.9  # A quite different pose that correlates this nearly as well must be tried too.
-_PEAKS, _REGIONS, _FINALISTS = 192, 8, 6
+_PEAKS, _REGIONS, _FINALISTS = 320, 8, 6
 _MOST_INSTANCES = 100
 
 
@@ -52,26 +52,27 @@ def _quick(search: Search, correlation: Correlation) -> Guesses:
     return search.finish(search.best(0, guesses, 1), 6)
 
 
-def _starts(
-    search: Search, correlation: Correlation, count: int, allowed: Tensor | None
-) -> Guesses:
-    """(1, about `count`) in one frame: the best of hundreds of peaks, from a few regions.
-
-    Each region has its share, so that one strong distractor cannot take all.
-    """
-    if search.box is not None:
-        return search.best(0, correlation.propose(1024, max(64, count), 3, allowed), count)
-    peaks = correlation.propose(8192, _PEAKS, 1, allowed, apart=True)
-    ranks = torch.arange(peaks.pose.shape[1]).to(peaks.pose)
-    peaks = search.best(0, peaks, min(_REGIONS, count), apart=0.7, prior=-(ranks + 4).log())
-    pose = peaks.pose[0]
+def _around(search: Search, correlation: Correlation, guesses: Guesses, allowed: Tensor) -> Tensor:
+    """(h, P) the `allowed` places near each of one frame's `guesses`."""
+    pose = guesses.pose[0]
     away = torch.cdist(pose[:, :2], correlation.places[:, :2])
-    near = away < 0.4 * search.part.radius * pose[:, 5:].exp()
-    regions = near if allowed is None else near & allowed
-    local = correlation.propose(256, max(4, count // 8), 3, regions)
-    local = local.joined(peaks.grouped(len(pose)))
-    merit = search.merit(0, local.grouped(1)).view(len(pose), -1)
-    return local.take(merit.topk(min(count // len(pose), merit.shape[1])).indices).grouped(1)
+    return allowed & (away < 0.4 * search.part.radius * pose[:, 5:].exp())
+
+
+def _survey(search: Search, correlation: Correlation, count: int, allowed: Tensor) -> Guesses:
+    """(1, about `count`) in one frame: the best of hundreds of peaks.
+
+    Most come in equal shares from a few regions, so that one distractor cannot take all.
+    """
+    peaks = correlation.propose(8192, _PEAKS, 1, allowed, apart=True)
+    merit = search.merit(0, peaks)
+    lateness = (torch.arange(merit.shape[1]).to(merit) + 4).log()
+    leaders = search.ranked(peaks, merit - lateness, min(_REGIONS, count), apart=0.7)
+    regions = _around(search, correlation, leaders, allowed)
+    share = max(1, 3 * count // (4 * len(regions)))
+    local = correlation.propose(256, 2 * share, 3, regions).joined(leaders.grouped(len(regions)))
+    local = search.ranked(local, search.merit(0, local.grouped(1)).view(len(regions), -1), share)
+    return local.grouped(1).joined(search.ranked(peaks, merit, max(1, count // 4)))
 
 
 def _restarts(guesses: Guesses) -> Guesses:
@@ -83,12 +84,16 @@ def _restarts(guesses: Guesses) -> Guesses:
     return first.at(pose)
 
 
-def _thorough(
-    search: Search, contrasted: Correlation, starts: int, allowed: Tensor | None = None
-) -> Guesses:
-    """(1, 1) in one frame, among the `allowed` (P,) places."""
-    guesses = search.refine(0, _starts(search, contrasted, starts, allowed), 4)
-    guesses = search.best(-1, guesses, _FINALISTS)
+def _thorough(search: Search, contrasted: Correlation, starts: int, allowed: Tensor) -> Guesses:
+    """(1, 1) in one frame, among the `allowed` (P,) places: first where, then at what angles."""
+    surveyed = None
+    if search.box is None:
+        surveyed = search.refine(0, _survey(search, contrasted, starts, allowed), 4)
+        surveyed = search.best(-1, surveyed, 4)
+        allowed = _around(search, contrasted, surveyed.split(2)[0], allowed).any(dim=0)
+    peaks = contrasted.propose(1024, max(64, starts), 3, allowed)
+    guesses = search.refine(0, search.best(0, peaks, starts), 4)
+    guesses = search.best(-1, guesses.joined(surveyed) if surveyed else guesses, _FINALISTS)
     guesses = guesses.joined(search.refine(0, _restarts(guesses), 4))
     return search.refine(-1, search.best(-1, search.finish(guesses, 3), 1), 4)
 
@@ -119,8 +124,9 @@ def best_instance(search: Search, starts: int) -> tuple[Guesses, Tensor]:
 
     if len(rows := ((fit > _HOPEFUL) & ~(unrivalled & (fit >= _CERTAIN))).nonzero()[:, 0]):
         again(rows, _quick)
+    anywhere = torch.ones_like(correlation.places[:, 0], dtype=torch.bool)
     for row in (fit[:, 0] < _CERTAIN).nonzero():
-        again(row, lambda one, peaks: _thorough(one, peaks.contrasted(), starts))
+        again(row, lambda one, peaks: _thorough(one, peaks.contrasted(), starts, anywhere))
     return best, score
 
 

@@ -129,17 +129,19 @@ class Search:
         power = (usual / sharpness(match).clamp_min(0.1)) ** _SHARPNESS_POWER
         return fit ** power.clamp_min(0.5), fit
 
-    def best(
-        self, level: int, guesses: Guesses, count: int, apart: float = 0, prior: Tensor | float = 0
-    ) -> Guesses:
-        """The `count` best guesses by their merit plus `prior` (h,), best first.
+    def best(self, level: int, guesses: Guesses, count: int) -> Guesses:
+        """The `count` guesses of most merit, best first."""
+        if guesses.pose.shape[1] == 1:
+            return guesses
+        return self.ranked(guesses, self.merit(level, guesses), count)
+
+    def ranked(self, guesses: Guesses, merit: Tensor, count: int, apart: float = 0) -> Guesses:
+        """The `count` best guesses by `merit` (n, h), best first.
 
         A guess goes last if a better one is the same pose, or, given `apart`, is
         within that many radii of it.
         """
-        if guesses.pose.shape[1] == 1:
-            return guesses
-        merit, pose = self.merit(level, guesses) + prior, guesses.pose
+        pose = guesses.pose
         if count > 1:
             near = (apart or 0.1) * self.part.radius
             unit = constants.like(pose, near, near, *((1e9,) * 4 if apart else (8, 8, 8, 0.1)))
