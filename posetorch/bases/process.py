@@ -59,6 +59,12 @@ class Process:
         """The mean (n, K) at `poses` (n, d)."""
         return self.kernel(poses, self.centres) @ self.weights + self.offset
 
+    def on_grid(self, values: Sequence[Tensor]) -> Tensor:
+        """The mean (T1, T2, K) at all pairs of two columns' `values`, or (1, T, K) for one."""
+        *first, last = (self.kernel.along(i, v, self.centres[:, i]) for i, v in enumerate(values))
+        rows = first[0] if first else [1.0]
+        return torch.stack([(last * row) @ self.weights for row in rows]) + self.offset
+
 
 def _subset(kernel: Matern, poses: Tensor, count: int) -> Tensor:
     return spread_out(poses / poses.new_tensor(kernel.lengths), count)

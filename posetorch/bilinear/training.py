@@ -68,11 +68,10 @@ def interpolate(
     """Z (S, Tp, Ty, K) at the nodes, and the errors (m, K) to expect of it."""
     largest = max(styles, key=lambda samples: len(samples.poses))
     kernel = tune_kernel(spans, largest.poses, largest.values)
-    nodes = torch.cartesian_prod(*values).reshape(-1, len(spans))
     processes = [fit_process(kernel, s.poses, s.values) for s in styles]
-    Z = torch.stack([process(nodes) for process in processes])
+    Z = torch.stack([process.on_grid(values) for process in processes])
     errors = [process.residuals for process in processes] + [s.scatter for s in styles]
-    return Z.unflatten(1, (-1, len(values[-1]))), torch.cat(errors)
+    return Z, torch.cat(errors)
 
 
 def whitening(errors: Tensor, drift: Tensor | None = None) -> tuple[Tensor, Tensor]:

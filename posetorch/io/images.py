@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from posetorch import limits
 from posetorch.errors import InputError
@@ -23,14 +23,17 @@ def list_images(folder: Path) -> list[Path]:
 
 def from_pillow(image: Image.Image) -> np.ndarray:
     """Upright pixels, (H, W) or (H, W, 3 or 4): uint8, uint16 or float32."""
-    image = ImageOps.exif_transpose(image)
+    image.load()  # Pillow turns a TIFF as it loads it.
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # It would copy even then.
+        image = ImageOps.exif_transpose(image)
     if image.mode == "F":
         return np.array(image)
     if image.mode.startswith("I"):
         return np.array(image).astype(np.uint16)
     if image.has_transparency_data:
         return np.array(image.convert("RGBA"))
-    return np.array(image.convert("L" if image.mode in ("1", "L") else "RGB"))
+    mode = "L" if image.mode in ("1", "L") else "RGB"
+    return np.array(image if image.mode == mode else image.convert(mode))
 
 
 def read_image(path: str | Path) -> np.ndarray:

@@ -16,6 +16,7 @@ from posetorch.localizer.planes import Extractor
 from posetorch.localizer.templates import Templates, contrast
 
 _DIFFERENT = 28.0  # Degrees between the templates that one place offers.
+_PRODUCTS = 5 * 10**9  # The most multiplications that one proposal may take.
 _UNLIKE = 60.0  # Degrees from the best template to its rivals.
 
 
@@ -34,6 +35,7 @@ class Correlation:
 
     Attributes:
         places: (P, 4) x, y, log scale and layer.
+        reach: The largest template's radius, in pixels.
         responses: (n, rank, P) of the basis images.
     """
 
@@ -42,6 +44,7 @@ class Correlation:
     ) -> None:
         self.templates, self.mixes = templates, templates.mixes
         layers = [_correlate(extractor, templates, layer) for layer in maps.layers]
+        self.reach = templates.kernels.shape[-1] * maps.steps[-1][1][0]
         self.shapes = tuple(tuple(layer.shape[2:]) for layer in layers)
         self.places = constants.constant(
             maps.atlas, _places, self.shapes, tuple(maps.steps), tuple(scales)
@@ -77,6 +80,14 @@ class Correlation:
         """(n, P): no template can correlate more than the length of the responses."""
         return torch.linalg.vecdot(self.responses, self.responses, dim=1)
 
+    def _likeliest(self, count: int, allowed: Tensor | None) -> tuple[Tensor, Tensor]:
+        """(n, k) false for padding, and up to `count` allowed places of the highest bound."""
+        bound = self._bound
+        if allowed is not None:
+            bound, count = bound.where(allowed, -1), min(count, int(allowed.sum(dim=-1).max()))
+        bound, places = bound.topk(min(max(count, 1), len(self.places)), dim=1)
+        return bound >= 0, places.where(bound >= 0, places[:, :1])
+
     def _at(self, places: Tensor) -> Tensor:
         """The responses (n, k, rank) at `places` (n, k); one frame serves any n."""
         frames = torch.arange(len(self.responses), device=places.device)[:, None]
@@ -87,14 +98,16 @@ class Correlation:
         pose = torch.cat([xy, self.templates.angles[chosen], log_scale], dim=2)
         return Guesses(pose, self.templates.charts[chosen], layer[..., 0].long())
 
-    def peak(self) -> tuple[Guesses, Tensor]:
+    def peak(self, allowed: Tensor | None = None) -> tuple[Guesses, Tensor]:
         """Each frame's best guess (n, 1), and the share of its correlation that a rival has."""
-        places = self._bound.topk(min(24, len(self.places)), dim=1).indices
-        scores, where = (self._at(places) @ self.mixes).max(dim=1)
-        best, chosen = scores.max(dim=1, keepdim=True)
-        rivals = scores.masked_fill(self.templates.near(chosen[:, 0], _UNLIKE), 0)
-        guesses = self._guesses(places.gather(1, where.gather(1, chosen)), chosen)
-        return guesses, rivals.amax(dim=1, keepdim=True) / best
+        places = self._likeliest(24, allowed)[1]
+        scores = self._at(places) @ self.mixes
+        best, index = scores.flatten(1).max(dim=1, keepdim=True)
+        place, chosen = places.gather(1, index // scores.shape[2]), index % scores.shape[2]
+        # A peak somewhere else is another instance, and no rival.
+        apart = (self.places[places, :2] - self.places[place, :2]).norm(dim=2, keepdim=True)
+        rivals = scores * (apart < self.reach) * ~self.templates.near(chosen, _UNLIKE)
+        return self._guesses(place, chosen), rivals.amax(dim=(1, 2))[:, None] / best
 
     def propose(
         self, tried: int, kept: int, each: int, allowed: Tensor | None = None, apart: bool = False
@@ -102,16 +115,14 @@ class Correlation:
         """The best `kept` x `each` guesses of each frame, or of each region.
 
         Args:
-            tried: How many places meet every template.
+            tried: How many places meet every template, at most.
             kept: How many of those are kept.
             each: How many different templates each kept place offers.
             allowed: (P,) which places to look at; or (r, P), in r regions of one frame.
             apart: Prefer places that beat their neighbours.
         """
         mixes, total = self.mixes, self.responses.shape[2]
-        bound = self._bound if allowed is None else self._bound.where(allowed, -1)
-        bound, places = bound.topk(min(tried, total), dim=1)
-        places = places.where(bound >= 0, places[:, :1])
+        real, places = self._likeliest(min(tried, max(_PRODUCTS // mixes.numel(), 1024)), allowed)
         count, responses = len(places), self._at(places)
         runs = responses.split(max(64, 2**21 // (count * mixes.shape[1])), dim=1)
         best = torch.cat([(run @ mixes).amax(dim=2) for run in runs], dim=1)
@@ -123,7 +134,7 @@ class Correlation:
                 for layer, shape in zip(layers, self.shapes, strict=True)
             ]
             best = best - 1e3 * (torch.cat(around, dim=1).gather(1, places) > best)
-        top = (best - 1e4 * (bound < 0)).topk(min(kept, best.shape[1]), dim=1).indices
+        top = (best - 1e4 * ~real).topk(min(kept, best.shape[1]), dim=1).indices
         scores = responses.take_along_dim(top[..., None], dim=1) @ mixes
         chosen = self._different(scores, each).flatten(1)
         return self._guesses(places.gather(1, top).repeat_interleave(each, dim=1), chosen)

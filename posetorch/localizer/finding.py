@@ -36,9 +36,11 @@ def _window(search: Search) -> tuple[float, float, float, float]:
     return x - reach, y - reach, x + reach, y + reach
 
 
-def _glance(search: Search, correlation: Correlation) -> tuple[Guesses, Tensor]:
+def _glance(
+    search: Search, correlation: Correlation, allowed: Tensor | None = None
+) -> tuple[Guesses, Tensor]:
     """(n, 1) from the one best peak, and whether nothing but its fit could speak against it."""
-    guesses, rival = correlation.peak()
+    guesses, rival = correlation.peak(allowed)
     for level in range(len(search.maps)):
         guesses, settled = search.settle(level, guesses, 5)
     # Colours alone fit well at false tilts too.
@@ -132,13 +134,19 @@ def best_instance(search: Search, starts: int) -> tuple[Guesses, Tensor]:
 
 def every_instance(search: Search, starts: int, least: float) -> list[tuple[Guesses, Tensor]]:
     """One frame's best guess, then the best away from it, until two score under `least`."""
-    correlation = _correlation(search).contrasted()
+    correlation = _correlation(search)
+    contrasted, plain = correlation.contrasted(), True
     allowed = torch.ones_like(correlation.places[:, 0], dtype=torch.bool)
     instances: list[tuple[Guesses, Tensor]] = []
     taken, misses = None, 0
     while misses < 2 and len(instances) < _MOST_INSTANCES and allowed.any():
-        guess = _thorough(search, correlation, starts, allowed)
-        score = search.score(guess)[0]
+        if plain:  # Glances serve until the first that is in doubt.
+            guess, unrivalled = _glance(search, correlation, allowed)
+            score, fit = search.score(guess)
+            plain = bool(unrivalled & (fit >= _CERTAIN))
+        if not plain:
+            guess = _thorough(search, contrasted, starts, allowed)
+            score = search.score(guess)[0]
         is_new = taken is None or search.overlap(taken, guess) < 0.5
         if is_new:
             instances.append((guess, score))
