@@ -95,7 +95,7 @@ class Kernels(Record):
 
     def __call__(self, tilt: Tensor, chart: Tensor, slopes: bool = False) -> Tensor:
         """(..., 1, L) values, or (..., 3, L) with their slopes per degree."""
-        products = _with_slopes(tilt)[..., : 3 if slopes else 1, :] @ self.centres.T
+        products = _with_slopes(tilt).narrow(-2, 0, 3 if slopes else 1) @ self.centres.T
         nearness, rises = products.tensor_split([1], dim=-2)
         nearness = nearness.masked_fill(chart[..., None, None] != self.charts, -1e9)
         # The floor keeps far bumps out of the denormal range, which is slow.

@@ -27,9 +27,9 @@ def _groups(extractor: Extractor) -> Tensor:
     groups = [[0.0] * len(extractor.planes)]
     for index, plane in enumerate(extractor.planes):
         is_color = not (plane.spin or plane.sensed)
-        if plane.counted and not is_color and plane.spin >= 0:
+        if not is_color and plane.spin >= 0:
             groups.append([0.0] * len(extractor.planes))
-        groups[0 if is_color else -1][index] += plane.counted
+        groups[0 if is_color else -1][index] = 1
     return torch.tensor(groups)
 
 
@@ -74,7 +74,7 @@ class Background:
         self.terms = torch.cat([means * precisions, precisions / -2, bias], dim=2)[:, None]
 
     def log_density(self, features: Tensor, seen: Tensor) -> Tensor:
-        """(n, h, M) for `features` (n, h, C, M), less the part's constant."""
+        """(..., n, h, M) for `features` (..., n, h, C, M), less the part's constant."""
         one = torch.ones_like(features[..., :1, :])
         logs = self.terms @ torch.cat([features, features.square(), one], dim=-2)
         logs = (self.components @ logs.clamp_min_(_RAREST).exp_()).log()

@@ -6,6 +6,7 @@ R = Rz(roll) Rx(pitch) Ry(yaw) Rx(pole), with pole = 90 or -90. Chart 0 has pole
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -52,6 +53,12 @@ class Charts(Record):
                 high.append(angles.new_full((2,), 90 - _SEAM + _OVERLAP))
                 low.append(-high[-1])
         return cls(angles.new_tensor(poles), torch.stack(low), torch.stack(high), yaws)
+
+    @cached_property
+    def ends(self) -> Tensor:
+        """(c, 2, 5) `low` and `high`, after an x, y and roll without bounds."""
+        free = self.low.new_full((len(self.low), 3), 1e6)
+        return torch.stack([torch.cat([-free, self.low], 1), torch.cat([free, self.high], 1)], 1)
 
     def home(self, angles: Tensor) -> Tensor:
         """The chart (...) that serves each of the true `angles` (..., 3) best."""

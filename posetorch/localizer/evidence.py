@@ -12,19 +12,19 @@ from posetorch.localizer.matching import Match
 _STRAIN = 3.0  # The weight on a shift of the whole part.
 
 
-def strain(match: Match) -> Tensor:
-    """(n, h, C, 1) what the part's shift costs each cell; it is nearly free up to its drift."""
+def _squares(match: Match) -> Tensor:
+    """(n, h, C, M) the misfit, plus the strain of a shift of the part beyond its drift."""
     each, core = match.extractor.each, match.cover.square().square()
     tint = match.expected @ core.mT / (core.sum(dim=-1, keepdim=True) + 1e-9)
     tint = tint * (0.3 - 0.3 * each("lit", tint))
     allowed = each("drift", tint).square() + tint.square() + 1e-6
-    return _STRAIN * (match.shift.square() / allowed).log1p()
+    strain = (match.shift.square() / allowed).log1p()
+    return match.whitened.square().add(strain, alpha=_STRAIN)
 
 
 def log_ratio(match: Match, background: Background, outliers: float) -> Tensor:
     """(n, h) the sum over the part's cells of log((1 - e) p(part) / p(other) + e)."""
-    squares = match.whitened.square() + strain(match)
-    return _ratio(match, background, outliers, squares, match.features, match.seen)
+    return _ratio(match, background, outliers, _squares(match), match.features, match.seen)
 
 
 def fit(match: Match, background: Background, outliers: float) -> Tensor:
@@ -32,24 +32,26 @@ def fit(match: Match, background: Background, outliers: float) -> Tensor:
 
     The perfect match has none of the part out of the frame.
     """
-    each = match.extractor.each
-    whole = match.seen.maximum(each("counted", match.seen) - each("sensed", match.seen))
+    squares = _squares(match)
+    whole = match.seen.maximum(1 - match.extractor.each("sensed", squares))
     perfect = match.expected.addcmul(match.shift, match.cover)
-    ideal = _ratio(match, background, outliers, 0.0, perfect, whole)
+    pairs = ((squares, torch.zeros_like(squares)), (match.features, perfect), (match.seen, whole))
+    ratio, ideal = _ratio(match, background, outliers, *(torch.stack(pair) for pair in pairs))
     # The constant keeps a part that could hardly be seen from being seen anywhere.
     ideal = ideal.clamp_min(1e-6).add(match.cover.sum(dim=(2, 3)), alpha=0.1)
-    return (log_ratio(match, background, outliers) / ideal).nan_to_num().clamp(0, 1).sqrt()
+    return (ratio / ideal).nan_to_num().clamp(0, 1).sqrt()
 
 
 def _ratio(
     match: Match,
     background: Background,
     outliers: float,
-    squares: Tensor | float,
+    squares: Tensor,
     features: Tensor,
     seen: Tensor,
 ) -> Tensor:
-    misfit = ((squares + match.variance.log()) * seen).sum(dim=2)
+    """(..., n, h), where the last three arguments are (..., n, h, C, M)."""
+    misfit = ((squares + match.variance.log()) * seen).sum(dim=-2)
     odds = torch.add(background.log_density(features, seen), misfit, alpha=0.5)
     cells = functional.softplus(math.log(1 / outliers - 1) - odds) + math.log(outliers)
-    return (cells * match.weight[:, :, 0] * seen.amax(dim=2)).sum(dim=-1)
+    return (cells * match.weight[:, :, 0] * seen.amax(dim=-2)).sum(dim=-1)

@@ -40,9 +40,8 @@ def search_grid(
     middle = density.mean(design).mean(dim=0)  # Keeps the expanded square accurate.
     mean = density.decorrelate(density.mean(design) - middle)
     variance = density.spread(design).expand_as(mean)
-    used = extractor.each("counted", like)
-    if extractor.senses and not maps.atlas[:, -1].any():  # Depth with nothing measured.
-        used = used * (1 - extractor.each("sensed", like))
+    # Depth counts only if some was measured.
+    used = 1 - extractor.each("sensed", like) * ~maps.atlas[:, -1].any()
     precision = used / variance
     fixed = (mean.square() * precision + used * variance.log()).sum(dim=(1, 2))
 

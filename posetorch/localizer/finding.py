@@ -38,14 +38,18 @@ def _window(search: Search) -> tuple[float, float, float, float]:
 
 def _glance(
     search: Search, correlation: Correlation, allowed: Tensor | None = None
-) -> tuple[Guesses, Tensor]:
-    """(n, 1) from the one best peak, and whether nothing but its fit could speak against it."""
+) -> tuple[Guesses, Tensor, Tensor, Tensor]:
+    """(n, 1) from the one best peak; its score and fit; and whether that settles it."""
     guesses, rival = correlation.peak(allowed)
     for level in range(len(search.maps)):
-        guesses, settled = search.settle(level, guesses, 5)
+        guesses, settled, match = search.settle(level, guesses, 5)
+    score, fit = search.score(guesses, match)
+    if (rough := fit < _CERTAIN).any():  # It may have been the last steps that made it fit.
+        exact_score, exact_fit = search.score(guesses)
+        score, fit = exact_score.where(rough, score), exact_fit.where(rough, fit)
     # Colours alone fit well at false tilts too.
-    directed = any(plane.counted and plane.spin for plane in search.part.extractor.planes)
-    return guesses, settled & (rival < _RIVAL) & directed
+    directed = any(plane.spin for plane in search.part.counted.extractor.planes)
+    return guesses, score, fit, settled & (rival < _RIVAL) & (fit >= _CERTAIN) & directed
 
 
 def _quick(search: Search, correlation: Correlation) -> Guesses:
@@ -102,7 +106,7 @@ def _thorough(search: Search, contrasted: Correlation, starts: int, allowed: Ten
 
 def best_instance(search: Search, starts: int) -> tuple[Guesses, Tensor]:
     """Each frame's best guess (n, 1), and its score (n, 1)."""
-    part = search.part
+    part = search.part.counted
     if part.templates is None:
         ranges = (_window(search), search.rolls or (-180, 180), search.scales)
         best = search_grid(part.extractor, part.levels[0], part.charts, search.maps[0], *ranges)
@@ -115,8 +119,9 @@ def best_instance(search: Search, starts: int) -> tuple[Guesses, Tensor]:
         inside = ((places >= low) & (places <= high)).all(dim=1)
         best = _thorough(search, correlation.contrasted(), starts, inside)
         return best, search.score(best)[0]
-    best, unrivalled = _glance(search, correlation)
-    score, fit = search.score(best)
+    best, score, fit, certain = _glance(search, correlation)
+    if certain.all():
+        return best, score
 
     def again(rows: Tensor, find: Callable[[Search, Correlation], Guesses]) -> None:
         some = search.select(rows)
@@ -124,7 +129,7 @@ def best_instance(search: Search, starts: int) -> tuple[Guesses, Tensor]:
         best.pose[rows], best.chart[rows] = better.pose, better.chart
         score[rows], fit[rows] = some.score(better)
 
-    if len(rows := ((fit > _HOPEFUL) & ~(unrivalled & (fit >= _CERTAIN))).nonzero()[:, 0]):
+    if len(rows := ((fit > _HOPEFUL) & ~certain).nonzero()[:, 0]):
         again(rows, _quick)
     anywhere = torch.ones_like(correlation.places[:, 0], dtype=torch.bool)
     for row in (fit[:, 0] < _CERTAIN).nonzero():
@@ -141,9 +146,8 @@ def every_instance(search: Search, starts: int, least: float) -> list[tuple[Gues
     taken, misses = None, 0
     while misses < 2 and len(instances) < _MOST_INSTANCES and allowed.any():
         if plain:  # Glances serve until the first that is in doubt.
-            guess, unrivalled = _glance(search, correlation, allowed)
-            score, fit = search.score(guess)
-            plain = bool(unrivalled & (fit >= _CERTAIN))
+            guess, score, _, certain = _glance(search, correlation, allowed)
+            plain = bool(certain)
         if not plain:
             guess = _thorough(search, contrasted, starts, allowed)
             score = search.score(guess)[0]

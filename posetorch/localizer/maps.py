@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -39,7 +39,7 @@ class Guesses:
 
     def at(self, pose: Tensor) -> "Guesses":
         """The same guesses, moved."""
-        return replace(self, pose=pose)
+        return Guesses(pose, self.chart, self.layer, self.warp)
 
     def take(self, columns: Tensor) -> "Guesses":
         """The guesses `columns` (n, k) of each frame."""

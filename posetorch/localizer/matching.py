@@ -5,6 +5,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from posetorch import constants
 from posetorch.localizer.gaussian import Level, gaussian_log_density
 from posetorch.localizer.maps import Guesses, Maps
 from posetorch.localizer.planes import Extractor
@@ -46,12 +47,10 @@ class Match:
         self._sample = self._read(guesses, level.places)
         self.features, ring = self._sample.features.tensor_split([cells], dim=3)
         self.pixels = self._sample.pixels[..., :cells]
-        self.seen = extractor.each("counted", ring).expand_as(self.features)
-        if robust:
-            self.seen = self.seen * maps.contains(self.pixels)
+        self.seen = (maps.contains(self.pixels) | (not robust)).to(ring).expand_as(self.features)
         if extractor.senses:
-            unknown = extractor.each("sensed", ring) * (self._sample.further[..., :cells] < 0.02)
-            self.seen = self.seen.addcmul(self.seen, unknown, value=-1)
+            unknown = self._sample.further[:, :, -1:, :cells] < 0.02
+            self.seen = self.seen.masked_fill(unknown & extractor.each("sensed", unknown), 0)
 
         design = level.basis(guesses.pose[..., 3:5], guesses.chart, slopes=free > 0)
         self.design = design[:, :, :1]
@@ -74,7 +73,6 @@ class Match:
         self._seen = self.seen[:, :, None]
         self._gain = self._seen * self.variance.rsqrt().unsqueeze(-3)
         self._lift = self.cover[:, :, None] * self._gain
-        self._tail = sum(plane.counted for plane in extractor.planes)
         # The part's shift and the light are read from the cells that roughly fit.
         self._trusting(1.0)
         if robust:
@@ -98,10 +96,10 @@ class Match:
         return mean.addcmul(covered, self.background[:, :, None], value=-1)
 
     def _trusting(self, trust: Tensor | float) -> None:
-        prior = self.extractor.derived(self._lift, _drift_variance, self.robust)
+        precision = self.extractor.derived(self._lift, _drift_precision, self.robust)
         self._trust, weighted = trust, self._lift * trust
         known = (weighted * self._lift).sum(dim=-1, keepdim=True)
-        self._reader = weighted * (prior / (1 + prior * known))
+        self._reader = weighted / (known + precision)
 
     def _whiten(self, rows: Tensor) -> Tensor:
         """Residuals or their slopes (n, h, k, C, M), in standard deviations."""
@@ -126,11 +124,12 @@ class Match:
 
     def _judge(self, whitened: Tensor) -> tuple[Tensor | float, Tensor]:
         """Each cell's weight (..., 1, M), Cauchy's if robust, and the cost (...)."""
-        squares = whitened.square().sum(dim=-2, keepdim=True)
+        squares = (whitened * whitened).sum(dim=-2, keepdim=True)
         if not self.robust:
             return 1.0, squares.sum(dim=(-2, -1)) / 2
-        excess = squares / self._tail + 1
-        return excess.reciprocal(), excess.log().sum(dim=(-2, -1)) * (self._tail / 2)
+        one, tail = constants.like(squares, 1.0), len(self.extractor.planes)
+        excess = one.add(squares, alpha=1 / tail)
+        return excess.reciprocal(), excess.log().sum(dim=(-2, -1)) * (tail / 2)
 
     def log_density(self, design: Tensor, features: Tensor) -> Tensor:
         """The Gaussian's (n, h, k) for k rows, with unseen values at their mean."""
@@ -173,8 +172,9 @@ def _outline_gains(extractor: Extractor) -> Tensor:
     return torch.tensor(gains, dtype=torch.float64).T[..., None]
 
 
-def _drift_variance(extractor: Extractor, robust: bool) -> Tensor:
-    return torch.tensor([[plane.drift**2 * robust] for plane in extractor.planes])
+def _drift_precision(extractor: Extractor, robust: bool) -> Tensor:
+    """(C, 1) infinite for a plane that may not shift."""
+    return torch.tensor([[plane.drift**2 * robust] for plane in extractor.planes]).reciprocal()
 
 
 def backdrop(extractor: Extractor, ring: Tensor) -> Tensor:

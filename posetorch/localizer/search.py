@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from posetorch import constants, perspective
 from posetorch.camera import Camera
@@ -21,6 +20,7 @@ from posetorch.search.simplex import simplex
 
 _SHARP = 10.3  # The sharpness at which the score is the fit; chance reaches about 9.
 _SHARPNESS_POWER = 4.0
+_FLAWLESS = 0.95  # The fit from which sharpness is not asked for.
 _SIZE_POWER = 0.8  # Chance has more tries at a small match than at a large one.
 _BOX_SLACK, _BOX_POWER = 0.1, 4.0  # A silhouette this share of a box off it halves its fit.
 _SCORED_OUTLIERS = 0.3  # The share that scores a model which itself allows none.
@@ -55,7 +55,7 @@ class Search:
         """What else the frames show, at one level."""
         level %= len(self.maps)
         if level not in self._backgrounds:
-            self._backgrounds[level] = Background(self.part.extractor, self.maps[level])
+            self._backgrounds[level] = Background(self.part.counted.extractor, self.maps[level])
         return self._backgrounds[level]
 
     def select(self, rows: Tensor) -> "Search":
@@ -72,7 +72,7 @@ class Search:
             guesses = replace(guesses, layer=(pose[..., 5:] - logs).abs().argmin(dim=-1))
         if self.camera is not None:
             guesses = replace(guesses, warp=perspective.stretch(self.camera, pose[..., :2])[0])
-        part = self.part
+        part = self.part.counted
         return Match(
             part.extractor, part.levels[level], self.maps[level], guesses, self.outliers > 0, free
         )
@@ -117,17 +117,21 @@ class Search:
             merits.append(merit - 1e6 * self._misplaced(run))
         return torch.cat(merits, dim=1)
 
-    def score(self, guesses: Guesses) -> tuple[Tensor, Tensor]:
+    def score(self, guesses: Guesses, near: Match | None = None) -> tuple[Tensor, Tensor]:
         """The score and the fit, each (n, h) from 0 to 1.
 
         The score is the fit to a power that falls as the match gets sharper, so a
-        perfect fit always scores 1, and a partial one must be sharp.
+        partial fit must be sharp. A nearly perfect one needs no such proof.
+        They are judged on the finest level's match `near` them, if one is at hand.
         """
-        match = self.match(-1, guesses)
+        match = near or self.match(-1, guesses)
         fit = self._fit(-1, match).masked_fill(self._misplaced(guesses), 0)
+        doubt = ((_FLAWLESS - fit) / 0.05).clamp(0, 1)
+        if fit.is_cpu and not doubt.any():
+            return fit.sqrt(), fit
         usual = min(_SHARP, 0.3 * len(match.level.square[0]))  # A small grid cannot be so sharp.
         power = (usual / sharpness(match).clamp_min(0.1)) ** _SHARPNESS_POWER
-        return fit ** power.clamp_min(0.5), fit
+        return fit ** (0.5 + doubt * (power - 0.5).relu()), fit
 
     def best(self, level: int, guesses: Guesses, count: int) -> Guesses:
         """The `count` guesses of most merit, best first."""
@@ -151,16 +155,16 @@ class Search:
         return guesses.take(merit.topk(min(count, merit.shape[1]), dim=1).indices)
 
     def _bounds(self, guesses: Guesses) -> tuple[Tensor, Tensor]:
-        ends = []
-        for side, tilts in enumerate((self.part.charts.low, self.part.charts.high)):
-            end = functional.pad(tilts[guesses.chart], (3, 0), value=(-1e6, 1e6)[side])
-            if self.scale_bounds is not None:
-                end = functional.pad(end, (0, 1), value=math.log(self.scale_bounds[side]))
-            ends.append(end.flatten(0, 1))
-        return ends[0], ends[1]
+        """The least and the greatest pose (n h, 5), or (n h, 6) if the scale is free."""
+        ends = self.part.charts.ends[guesses.chart.flatten()]
+        if self.scale_bounds is not None:
+            logs = constants.like(ends, *((math.log(end),) for end in self.scale_bounds))
+            ends = torch.cat([ends, logs.expand(len(ends), -1, -1)], dim=2)
+        low, high = ends.unbind(dim=1)
+        return low, high
 
-    def settle(self, level: int, guesses: Guesses, steps: int) -> tuple[Guesses, Tensor]:
-        """Each guess moved to the nearest minimum of its cost, and whether it got there."""
+    def settle(self, level: int, guesses: Guesses, steps: int) -> tuple[Guesses, Tensor, Match]:
+        """Each guess at its nearest minimum, whether it got there, and the match it began at."""
         (low, high), rows = self._bounds(guesses), guesses.pose.shape[:2]
         count, cell = low.shape[1], self.part.levels[level].cell
         start, rest = guesses.pose.flatten(0, 1).tensor_split([count], dim=1)
@@ -183,7 +187,7 @@ class Search:
             edges = (cell / 2, cell / 2, 6.0, 6.0, 6.0, 0.05)[:count]
             best = simplex(costs, start, edges, steps=50 * steps, tolerance=0.005)
         else:
-            near = cell * (_EXACTLY if match.level is self.part.levels[-1] else _ROUGHLY)
+            near = cell * (_EXACTLY if cell == self.part.levels[-1].cell else _ROUGHLY)
             turn = math.degrees(near / self.part.radius)  # Moves the rim that far.
             ends = (near, near, turn, 2 * turn, 2 * turn, math.radians(turn))[:count]
             best = levenberg_marquardt(
@@ -195,7 +199,7 @@ class Search:
                 first=match.quadratic(),
                 tolerance=constants.like(start, *ends),
             )
-        return guesses.at(poses(best.x.clamp(low, high))), best.converged.view(rows)
+        return guesses.at(poses(best.x.clamp(low, high))), best.converged.view(rows), match
 
     def refine(self, level: int, guesses: Guesses, steps: int) -> Guesses:
         """The guesses of `settle`."""

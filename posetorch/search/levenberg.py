@@ -49,7 +49,7 @@ def levenberg_marquardt(
     damping = torch.full_like(x[:, :1], 1e-3)
     taken = torch.zeros_like(value, dtype=torch.int64)
     going = torch.ones_like(value, dtype=torch.bool)
-    move = pull = torch.full_like(x, torch.inf)
+    move = pull = gradient
     for _ in range(steps):
         pull, damped = gradient, curvature
         if bounds is not None:  # Hold what is pushed against its bound.
@@ -59,10 +59,10 @@ def levenberg_marquardt(
         trial = x.addcdiv(move, damping.clamp_max(1).mul_(boost - 1).add_(1), value=-boost)
         trial = trial if bounds is None else trial.clamp(*bounds)
         if tolerance is not None:  # A step that damping made short does not count.
-            last = going & (move.abs() * (1 + 8 * damping) < tolerance).all(dim=1)
+            last = going & (move.addcmul(move, damping, value=8).abs_() < tolerance).all(dim=1)
             x, going = trial.where(last[:, None], x), going ^ last
             if x.is_cpu and not going.any():
-                break
+                return Minimum(x, value, taken, last.new_ones(len(x)))
         new_value, new_gradient, new_curvature = f(trial)
         better = going & (new_value < value)
         rows = better[:, None]
