@@ -42,7 +42,7 @@ def _glance(
     """(n, 1) from the one best peak; its score and fit; and whether that settles it."""
     guesses, rival = correlation.peak(allowed)
     for level in range(len(search.maps)):
-        guesses, settled, match = search.settle(level, guesses, 5)
+        guesses, settled, match = search.settle(level, guesses, 5, boost=1.15)
     score, fit = search.score(guesses, match)
     if (rough := fit < _CERTAIN).any():  # It may have been the last steps that made it fit.
         exact_score, exact_fit = search.score(guesses)

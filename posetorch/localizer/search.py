@@ -163,7 +163,9 @@ class Search:
         low, high = ends.unbind(dim=1)
         return low, high
 
-    def settle(self, level: int, guesses: Guesses, steps: int) -> tuple[Guesses, Tensor, Match]:
+    def settle(
+        self, level: int, guesses: Guesses, steps: int, boost: float
+    ) -> tuple[Guesses, Tensor, Match]:
         """Each guess at its nearest minimum, whether it got there, and the match it began at."""
         (low, high), rows = self._bounds(guesses), guesses.pose.shape[:2]
         count, cell = low.shape[1], self.part.levels[level].cell
@@ -195,15 +197,15 @@ class Search:
                 start,
                 steps=steps,
                 bounds=(low, high),
-                boost=1.3,
+                boost=boost,
                 first=match.quadratic(),
                 tolerance=constants.like(start, *ends),
             )
         return guesses.at(poses(best.x.clamp(low, high))), best.converged.view(rows), match
 
     def refine(self, level: int, guesses: Guesses, steps: int) -> Guesses:
-        """The guesses of `settle`."""
-        return self.settle(level, guesses, steps)[0]
+        """The guesses of `settle`, by the long steps that a fit with outliers needs."""
+        return self.settle(level, guesses, steps, boost=1.3)[0]
 
     def finish(self, guesses: Guesses, steps: int) -> Guesses:
         """Refine on each level after the coarsest."""

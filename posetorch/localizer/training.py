@@ -73,11 +73,14 @@ class Plan:
 def _cutter(plan: Plan, pose: Tensor, size: tuple[int, int]) -> tuple[Tensor, Cut]:
     """The corners (n, 2) of a box around the part in each view, and what cuts those out."""
     stretched = 1.0 if plan.camera is None else 1.2
-    reach = (plan.survey.radius + 3.5 * plan.cells[0]) * stretched * float(pose[:, 5].max().exp())
+    reach = (plan.survey.radius + 4.5 * plan.cells[0]) * stretched * float(pose[:, 5].max().exp())
+    step = plan.cells[0] / 2  # Corners on the samples leave each view its own phase among them.
     # Wavelets are tied to the frame's own grid.
-    height, width = size if plan.extractor.taps else (min(n, math.ceil(2 * reach)) for n in size)
+    height, width = (
+        size if plan.extractor.taps else (min(n, math.ceil(2 * reach + step)) for n in size)
+    )
     room = pose.new_tensor([size[1] - width, size[0] - height])
-    corners = (pose[:, :2] - reach).round().clamp_min(0).minimum(room)
+    corners = (((pose[:, :2] - reach) / step).floor() * step).round().clamp_min(0).minimum(room)
     listed = list(enumerate(corners.long().tolist()))
 
     def cut(planes: Tensor) -> Tensor:
