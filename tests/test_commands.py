@@ -133,6 +133,13 @@ def test_the_grasp_report_shows_each_step(model, cli):
     assert all(f"Step {step}" in page for step in "123") and "height_median" in metrics("g")
 
 
+def test_a_fit_is_planned_once(cli, folder, monkeypatch):
+    planned, plan = [], pt.Bilinear.plan
+    monkeypatch.setattr(pt.Bilinear, "plan", lambda m, views: planned.append(1) or plan(m, views))
+    assert cli("fit", f"data.path={folder}", "out=m", "device=cpu")[0] == 0
+    assert planned == [1]
+
+
 def test_a_users_own_trainer(turntable, tmp_path):
     module, data = EstimatorModule(pt.Bilinear()), ViewsDataModule(turntable, batch_size=5)
     trainer = Trainer(max_epochs=3, accelerator="cpu", default_root_dir=tmp_path)

@@ -10,6 +10,7 @@ from scipy import ndimage, stats
 import posetorch as pt
 from posetorch import functional
 from posetorch.bases.directions import Kernels, Polynomial, direction
+from posetorch.features.filters import gaussian_blur
 
 
 def figures(model, views, **arguments):
@@ -172,9 +173,50 @@ def test_bad_use_names_the_cause(part, localizer):
             call()
 
 
-def test_tiled_correlation_matches_a_convolution(localizer, device):
+@pytest.mark.parametrize("size", [(50, 101), (39, 39), (39, 23), (3, 5)])
+def test_tiled_correlation_matches_a_convolution(size, localizer, device):
     templates = copy.deepcopy(localizer("b")).to(device).state.templates
-    planes = torch.randn(2, templates.kernels.shape[1], 50, 101)
+    planes = torch.randn(2, templates.kernels.shape[1], *size)
     reach = templates.kernels.shape[-1] // 2
     want = torch.nn.functional.conv2d(planes, templates.kernels.cpu(), padding=reach)
     torch.testing.assert_close(templates.slide(planes.to(device)).cpu(), want, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 20, 31), (2, 1, 101, 40), (2, 5, 33, 120)])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_the_blur_matches_scipy(shape, stride, device):
+    planes = torch.rand(shape)
+    want = ndimage.gaussian_filter(planes, 1.5, mode="nearest", radius=4, axes=(2, 3))
+    got = gaussian_blur(planes.to(device), 1.5, stride).cpu()
+    np.testing.assert_allclose(got, want[..., ::stride, ::stride], atol=1e-5)
+
+
+def test_the_background_is_a_density(part):
+    model = pt.Localizer(channels=["gray", "edges"]).fit(part("a").split("train")[::4])
+    search = model.searcher(next(part("a")[:1].batches()), None)
+    everywhere = torch.cartesian_prod(*[torch.arange(-48.0, 48, 2)] * 3).T[None, None]
+    logs = search.background(-1).log_density(everywhere, torch.ones_like(everywhere))
+    assert float(logs.exp().sum()) * 2**3 == pytest.approx((2 * np.pi) ** 1.5, rel=0.01)
+
+
+def test_the_normal_equations_have_the_costs_gradient(part, localizer, monkeypatch):
+    monkeypatch.setattr("posetorch.localizer.matching._NUDGE", 1e-7)
+    model, view = copy.deepcopy(localizer("a")).double(), part("a").split("test")[7]
+    search = model.searcher(next(view.batches()), None)
+    pose = model.state.placement.inward(view.poses).double()[None]
+    pose += torch.tensor([1.5, -1.5, 2, 3, -3, 0.02])
+    match = search.match(0, model.state.guesses(pose), free=6)
+    steps = 1e-7 * torch.eye(6).double()
+    costs = [match.costs(pose[:, :, None] + side * steps)[0, 0] for side in (1, -1)]
+    want = (costs[0] - costs[1]) / (2 * steps.diagonal())
+    torch.testing.assert_close(match.quadratic()[1][0], want, rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(match.quadratic(pose), match.quadratic())
+
+
+def test_work_is_cut_to_the_budget_without_changing_the_poses(part, localizer):
+    model, test = copy.deepcopy(localizer("c")), part("c").split("test")[:9]
+    together = model.predict(test)
+    model.batch_pixels = {"cpu": 2 * 256**2}
+    assert [len(frames) for frames in model.batches(test, "")] == [2, 2, 2, 2, 1]
+    got = pt.evaluate(model.predict(test), together)
+    assert got["found_percent"] == 100 and max(got["translation_max"], got["rotation_max"]) < 0.05

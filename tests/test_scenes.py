@@ -9,7 +9,9 @@ from PIL import Image
 import posetorch as pt
 from posetorch import perspective, rotations
 from posetorch.datasets import parts, scenes
+from posetorch.features.filters import gaussian_blur
 from posetorch.render import render
+from posetorch.render.mesh import Mesh
 
 SIZE = (256, 256)
 CAMERA = pt.Camera([[500, 0, 200], [0, 510, 150], [0, 0, 1]], [-0.15, 0.03, 0, 0], (400, 300))
@@ -29,6 +31,27 @@ def test_clutter_occlusion_and_absence(name, localizer, device):
         assert not model.predict(absent).found.any()
     finally:
         model.cpu()
+
+
+def test_a_blur_of_the_parts_colours_is_not_the_part(localizer):
+    views = cluttered("a")[:3]
+    smudged = gaussian_blur(views.images / 255, 7.0)
+    assert not localizer("a").predict(smudged).found.any()
+    beside = torch.cat([views.images / 255, smudged], dim=3)
+    assert pt.evaluate(localizer("a").predict(beside), views.poses)["fail_percent"] == 0
+
+
+def test_one_small_mark_tells_a_part_from_its_half_turn():
+    trimesh = pytest.importorskip("trimesh")
+    box = trimesh.creation.box((90, 50, 30)).subdivide_to_size(4)
+    vertices = torch.tensor(box.vertices).float()
+    marked = (vertices - torch.tensor([25, 8, -15])).norm(dim=1, keepdim=True) < 6
+    mesh = Mesh(vertices, torch.tensor(box.faces), (0.8 - 0.5 * marked).expand(-1, 3))
+    model = pt.Localizer().fit(pt.render_views(mesh, (-25, 25), (-25, 25), size=80, count=200))
+    pitch, yaw, roll = (torch.rand(3, 24) * 2 - 1) * torch.tensor([[20], [20], [180]])
+    truth, scale = pt.Poses(pitch=pitch, yaw=yaw, roll=roll), 0.45 * 80 / vertices.norm(dim=1).max()
+    images = render(mesh, truth.rotation, size=100, scale=float(scale), background=0.3).images
+    assert rotations.geodesic(model.predict(images).rotation, truth.rotation).max() < 9
 
 
 def test_a_part_cut_by_the_border(localizer):

@@ -48,6 +48,23 @@ def test_levenberg_marquardt_converges_and_never_rises(device):
     assert runs[-1].converged.all() and not runs[1].converged.any()
 
 
+def test_a_tolerance_ends_each_search_by_itself(device):
+    start, calls = torch.randn(8, 2, dtype=torch.float64).to(device), []
+
+    def counted(points):
+        calls.append(len(points))
+        return rosenbrock(points)
+
+    def search(rows):
+        tolerance = start.new_full((2,), 1e-3)
+        return functional.levenberg_marquardt(counted, rows, steps=200, tolerance=tolerance)
+
+    together = search(start)
+    assert together.converged.all() and (len(calls) < 150 or start.is_cuda)
+    torch.testing.assert_close(together.x, torch.ones_like(start), atol=1e-3, rtol=0)
+    torch.testing.assert_close(together.x, torch.cat([search(row).x for row in start.split(1)]))
+
+
 def test_levenberg_marquardt_slides_along_a_bound():
     bounds = (torch.tensor([-5.0, -5]), torch.tensor([0.5, 5]))
     found = functional.levenberg_marquardt(rosenbrock, torch.zeros(1, 2), steps=60, bounds=bounds)

@@ -62,7 +62,7 @@ class Localizer(Estimator):
             whole background model.
         search: "correlation", or "grid" for the likelihood at every node.
         refine: "lm" (Levenberg-Marquardt) or "simplex".
-        starts: How many guesses a correlation search refines at most; 32 by default.
+        starts: How many guesses a search in clutter refines at a time; 32 by default.
     """
 
     batch_pixels = {"cpu": 2**21, "cuda": 2**25}  # noqa: RUF012

@@ -9,6 +9,7 @@ from posetorch import constants
 from posetorch.localizer.correlation import Correlation
 from posetorch.localizer.exhaustive import search_grid
 from posetorch.localizer.maps import Guesses
+from posetorch.localizer.refining import finish, refine, settle
 from posetorch.localizer.search import Search
 
 _CERTAIN = 0.9  # A search that fits this well is not followed by a longer one.
@@ -42,7 +43,7 @@ def _glance(
     """(n, 1) from the one best peak; its score and fit; and whether that settles it."""
     guesses, rival = correlation.peak(allowed)
     for level in range(len(search.maps)):
-        guesses, settled, match = search.settle(level, guesses, 5, boost=1.15)
+        guesses, settled, match = settle(search, level, guesses, 5, boost=1.15)
     score, fit = search.score(guesses, match)
     if (rough := fit < _CERTAIN).any():  # It may have been the last steps that made it fit.
         exact_score, exact_fit = search.score(guesses)
@@ -54,8 +55,8 @@ def _glance(
 
 def _quick(search: Search, correlation: Correlation) -> Guesses:
     """(n, 1) from a few peaks."""
-    guesses = search.refine(0, search.best(0, correlation.propose(24, 3, 3), 3), 4)
-    return search.finish(search.best(0, guesses, 1), 6)
+    guesses = refine(search, 0, search.best(0, correlation.propose(24, 3, 3), 3), 4)
+    return finish(search, search.best(0, guesses, 1), 6)
 
 
 def _around(search: Search, correlation: Correlation, guesses: Guesses, allowed: Tensor) -> Tensor:
@@ -94,14 +95,14 @@ def _thorough(search: Search, contrasted: Correlation, starts: int, allowed: Ten
     """(1, 1) in one frame, among the `allowed` (P,) places: first where, then at what angles."""
     surveyed = None
     if search.box is None:
-        surveyed = search.refine(0, _survey(search, contrasted, starts, allowed), 4)
+        surveyed = refine(search, 0, _survey(search, contrasted, starts, allowed), 4)
         surveyed = search.best(-1, surveyed, 4)
         allowed = _around(search, contrasted, surveyed.split(2)[0], allowed).any(dim=0)
     peaks = contrasted.propose(1024, max(64, starts), 3, allowed)
-    guesses = search.refine(0, search.best(0, peaks, starts), 4)
+    guesses = refine(search, 0, search.best(0, peaks, starts), 4)
     guesses = search.best(-1, guesses.joined(surveyed) if surveyed else guesses, _FINALISTS)
-    guesses = guesses.joined(search.refine(0, _restarts(guesses), 4))
-    return search.refine(-1, search.best(-1, search.finish(guesses, 3), 1), 4)
+    guesses = guesses.joined(refine(search, 0, _restarts(guesses), 4))
+    return refine(search, -1, search.best(-1, finish(search, guesses, 3), 1), 4)
 
 
 def best_instance(search: Search, starts: int) -> tuple[Guesses, Tensor]:
@@ -110,7 +111,7 @@ def best_instance(search: Search, starts: int) -> tuple[Guesses, Tensor]:
     if part.templates is None:
         ranges = (_window(search), search.rolls or (-180, 180), search.scales)
         best = search_grid(part.extractor, part.levels[0], part.charts, search.maps[0], *ranges)
-        best = search.finish(search.refine(0, best, 8), 8)
+        best = finish(search, refine(search, 0, best, 8), 8)
         return best, search.score(best)[0]
     correlation = _correlation(search)
     if search.box is not None:

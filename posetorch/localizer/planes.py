@@ -30,7 +30,7 @@ class Plane(Record):
         lit: Whether it is a brightness.
         outline: Whether it marks the part's outline, whatever lies behind.
         sensed: Whether it is unknown where depth was not measured.
-        counted: False for a plane that only proposes poses.
+        counted: False for a plane that only proposes poses. Such planes come last.
     """
 
     noise: float

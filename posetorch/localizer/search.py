@@ -1,4 +1,4 @@
-"""Judging and refining guesses in one batch of frames."""
+"""Judging guesses in one batch of frames."""
 
 import math
 from dataclasses import dataclass, replace
@@ -15,17 +15,14 @@ from posetorch.localizer.maps import Guesses, Maps
 from posetorch.localizer.matching import Match
 from posetorch.localizer.part import Part
 from posetorch.localizer.sharpness import sharpness
-from posetorch.search.levenberg import levenberg_marquardt
-from posetorch.search.simplex import simplex
 
 _SHARP = 10.3  # The sharpness at which the score is the fit; chance reaches about 9.
 _SHARPNESS_POWER = 4.0
 _FLAWLESS = 0.95  # The fit from which sharpness is not asked for.
 _SIZE_POWER = 0.8  # Chance has more tries at a small match than at a large one.
-_BOX_SLACK, _BOX_POWER = 0.1, 4.0  # A silhouette this share of a box off it halves its fit.
+_BOX_SLACK, _BOX_POWER = 0.1, 4.0  # A silhouette may be about this share of a box off it.
 _SCORED_OUTLIERS = 0.3  # The share that scores a model which itself allows none.
 _ROLL_SLACK = 4.0
-_ROUGHLY, _EXACTLY = 0.2, 0.03  # Steps, in cells, that end a refinement: the finest level's last.
 
 
 @dataclass
@@ -153,65 +150,6 @@ class Search:
             rank = merit.argsort(dim=1, descending=True).argsort(dim=1)
             merit = merit - 1e5 * (same & (rank[:, :, None] > rank[:, None])).any(dim=2)
         return guesses.take(merit.topk(min(count, merit.shape[1]), dim=1).indices)
-
-    def _bounds(self, guesses: Guesses) -> tuple[Tensor, Tensor]:
-        """The least and the greatest pose (n h, 5), or (n h, 6) if the scale is free."""
-        ends = self.part.charts.ends[guesses.chart.flatten()]
-        if self.scale_bounds is not None:
-            logs = constants.like(ends, *((math.log(end),) for end in self.scale_bounds))
-            ends = torch.cat([ends, logs.expand(len(ends), -1, -1)], dim=2)
-        low, high = ends.unbind(dim=1)
-        return low, high
-
-    def settle(
-        self, level: int, guesses: Guesses, steps: int, boost: float
-    ) -> tuple[Guesses, Tensor, Match]:
-        """Each guess at its nearest minimum, whether it got there, and the match it began at."""
-        (low, high), rows = self._bounds(guesses), guesses.pose.shape[:2]
-        count, cell = low.shape[1], self.part.levels[level].cell
-        start, rest = guesses.pose.flatten(0, 1).tensor_split([count], dim=1)
-        start = start.clamp(low, high)
-
-        def poses(x: Tensor) -> Tensor:
-            """(n, h, 6) from (n h, d)."""
-            return torch.cat([x, rest], dim=1).view(*rows, 6)
-
-        match = self.match(level, guesses.at(poses(start)), 0 if self.use_simplex else count)
-
-        def costs(x: Tensor) -> Tensor:
-            """(n h, k) from (n h, k, d), rising beyond the bounds."""
-            inside = x.clamp(low[:, None], high[:, None])
-            whole = torch.cat([inside, rest[:, None].expand(-1, x.shape[1], -1)], dim=2)
-            beyond = (x - inside).square().sum(dim=2)
-            return match.costs(whole.unflatten(0, rows)).flatten(0, 1) + beyond
-
-        if self.use_simplex:
-            edges = (cell / 2, cell / 2, 6.0, 6.0, 6.0, 0.05)[:count]
-            best = simplex(costs, start, edges, steps=50 * steps, tolerance=0.005)
-        else:
-            near = cell * (_EXACTLY if cell == self.part.levels[-1].cell else _ROUGHLY)
-            turn = math.degrees(near / self.part.radius)  # Moves the rim that far.
-            ends = (near, near, turn, 2 * turn, 2 * turn, math.radians(turn))[:count]
-            best = levenberg_marquardt(
-                lambda x: match.quadratic(poses(x)),
-                start,
-                steps=steps,
-                bounds=(low, high),
-                boost=boost,
-                first=match.quadratic(),
-                tolerance=constants.like(start, *ends),
-            )
-        return guesses.at(poses(best.x.clamp(low, high))), best.converged.view(rows), match
-
-    def refine(self, level: int, guesses: Guesses, steps: int) -> Guesses:
-        """The guesses of `settle`, by the long steps that a fit with outliers needs."""
-        return self.settle(level, guesses, steps, boost=1.3)[0]
-
-    def finish(self, guesses: Guesses, steps: int) -> Guesses:
-        """Refine on each level after the coarsest."""
-        for level in range(1, len(self.maps)):
-            guesses = self.refine(level, guesses, steps)
-        return guesses
 
     def overlap(self, found: Guesses, guess: Guesses) -> float:
         """The largest share of one `guess` (1, 1) that one of those `found` (1, k) covers."""
