@@ -160,6 +160,23 @@ def test_log_likelihood_peaks_at_the_truth_and_is_differentiable(paper, part, lo
     assert torch.autograd.gradcheck(likelihood, inputs, eps=1e-7, atol=1e-3)
 
 
+@pytest.mark.parametrize("with_depth", [False, True])
+def test_gradients_still_flow_after_a_prediction(with_depth, part, localizer):
+    model, view = copy.deepcopy(localizer("a")).float(), part("a").split("test")[7]
+    depth = view.depth if with_depth else None
+    poses = model.predict(view.images, depth)
+    x, image = (poses.x + 2).requires_grad_(), (view.images / 255).requires_grad_()
+    model.log_likelihood(image, poses.replace(x=x), depth).backward()
+    assert x.grad < 0 and image.grad.isfinite().all() and image.grad.any()
+
+
+def test_a_cpus_shortcuts_change_no_pose(part, localizer, monkeypatch):
+    model, test = localizer("b"), part("b").split("test")[:6]
+    want = model.predict(test)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    torch.testing.assert_close(model.predict(test).columns, want.columns, atol=0.01, rtol=0)
+
+
 def test_bad_use_names_the_cause(part, localizer):
     train = part("a").split("train")
     for call, message in (

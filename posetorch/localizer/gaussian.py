@@ -173,7 +173,8 @@ class Level(Record):
     @cached_property
     def places(self) -> Tensor:
         """(2, M + R) the grid, then the ring."""
-        return torch.cat([self.grid, self.ring], dim=1)
+        with torch.inference_mode(False):  # So that gradients can pass through it.
+            return torch.cat([self.grid, self.ring], dim=1)
 
     @cached_property
     def square(self) -> tuple[Tensor, Tensor]:
