@@ -7,7 +7,7 @@ from scipy import ndimage
 
 import posetorch as pt
 from posetorch import functional
-from posetorch.datasets import neighbors, parts
+from posetorch.datasets import neighbors, parts, scenes
 
 
 @pytest.fixture(scope="module")
@@ -80,3 +80,12 @@ def test_no_neighbour_and_no_parallax_are_named(sequence):
         functional.weighted_depth(
             torch.rand(1, 32, 32), torch.rand(1, 1, 32, 32), torch.eye(4)[None]
         )
+
+
+@pytest.mark.parametrize("along", [None, (1, 0)])
+def test_bands_of_rows_give_what_the_whole_image_does(along, monkeypatch):
+    image = scenes.clutter(1, (200, 90)).double() / 255
+    pair = (image, image.roll(3, dims=3), along)
+    whole = functional.displacement(*pair)
+    monkeypatch.setattr("posetorch.features.filters._BAND", 1)
+    torch.testing.assert_close(functional.displacement(*pair), whole)

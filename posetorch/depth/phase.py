@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import combinations
 from typing import Any
 
@@ -101,10 +102,13 @@ def _propagate(unit: Tensor, neighbor: Tensor, d: Tensor) -> Tensor:
     height, width = d.shape[2:]
     home = filters.pixel_grid(d)
 
-    def agreement(trial: Tensor) -> Tensor:
-        seen = _responses(_linear(neighbor, home + trial, d.shape[2:]))
+    def agree(pixels: Tensor, unit: Tensor) -> Tensor:
+        seen = _responses(_linear(neighbor, pixels, (height, width)))
         scale = _energy(seen).rsqrt_()
         return _window(seen.mul_(unit).sum(dim=1, keepdim=True).mul_(scale).relu_().square_())
+
+    def agreement(trial: Tensor) -> Tensor:
+        return filters.by_bands(agree, _REACH + 2, home + trial, unit)
 
     best = agreement(d)
     for jump in _JUMPS:
@@ -118,8 +122,8 @@ def _propagate(unit: Tensor, neighbor: Tensor, d: Tensor) -> Tensor:
     return d
 
 
-def _frequencies(responses: Tensor) -> list[Tensor]:
-    """The slope of each filter's phase in x and in y, each (N, 4, H, W)."""
+def _frequencies(responses: Tensor) -> Tensor:
+    """(N, 8, H, W) the slope of each filter's phase in x, and then in y."""
     real, imaginary = responses.chunk(2, dim=1)
     power = real.square() + imaginary.square() + _FAINT**2 / 100
     slopes = []
@@ -127,18 +131,19 @@ def _frequencies(responses: Tensor) -> list[Tensor]:
         by_real, by_imaginary = change.chunk(2, dim=1)
         sine = (real * by_imaginary - imaginary * by_real) / (2 * power)
         slopes.append(sine.clamp_(-1, 1).asin_())
-    return slopes
+    return torch.cat(slopes, dim=1)
 
 
 def _step(
-    responses: Tensor, slopes: list[Tensor], seen: Tensor, along: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Weighted least squares on the phase differences.
+    neighbor: Tensor, along: Tensor | None, pixels: Tensor, responses: Tensor, *slopes: Tensor
+) -> Tensor:
+    """Weighted least squares on the phase differences to the doubled `neighbor` at `pixels`.
 
     Returns:
-        The change in displacement, the conditioning of its equations and the phases'
-        coherence, both from 0 to 1.
+        (N, 4, H, W): the change in displacement, then the conditioning of its equations
+        and the phases' coherence, both from 0 to 1.
     """
+    seen = _responses(_linear(neighbor, pixels, [side // 2 for side in neighbor.shape[2:]]))
     (a, b), (c, e) = responses.chunk(2, dim=1), seen.chunk(2, dim=1)
     scale = (_energy(responses) * _energy(seen)).rsqrt_()
     cosine, sine = (a * c).addcmul_(b, e), (b * c).addcmul_(a, e, value=-1)
@@ -152,12 +157,12 @@ def _step(
     ridge = 0.02
     if along is not None:
         coherence, xx, x = sums.split(1, dim=1)
-        return x / (xx + ridge) * along, (xx / 0.3).clamp_max(1), coherence
+        return torch.cat([x / (xx + ridge) * along, (xx / 0.3).clamp_max(1), coherence], dim=1)
     coherence, xx, x, yy, y, xy = sums.split(1, dim=1)
     weakest = (xx + yy) / 2 - ((xx - yy) / 2).hypot(xy)
     xx, yy = xx + ridge, yy + ridge
     change = torch.cat([yy * x - xy * y, xx * y - xy * x], dim=1) / (xx * yy - xy * xy)
-    return change, (weakest / 0.3).clamp(0, 1), coherence
+    return torch.cat([change, (weakest / 0.3).clamp(0, 1), coherence], dim=1)
 
 
 def _vote(d: Tensor, image: Tensor, trust: Tensor, spacing: int) -> Tensor:
@@ -245,12 +250,13 @@ def displacement(image: Tensor, neighbor: Tensor, along: Any = None) -> tuple[Te
         else:
             d = 2 * _linear(d, (home / 2).expand(len(d), -1, -1, -1), d.shape[2:])
             d = _propagate(responses * _energy(responses).rsqrt(), theirs, d)
-        slopes, fine = _frequencies(responses), _doubled(theirs)
+        step = partial(_step, _doubled(theirs), direction)
+        slopes = list(filters.by_bands(_frequencies, 1, responses).chunk(2, dim=1))
         if direction is not None:
             slopes = [slopes[0] * direction[:, :1] + slopes[1] * direction[:, 1:]]
         for _ in range(2 if min(ours.shape[2:]) >= 2 * _COARSEST else 5):
-            seen = _responses(_linear(fine, home + d, d.shape[2:]))
-            change, conditioning, coherence = _step(responses, slopes, seen, direction)
+            stepped = filters.by_bands(step, _REACH + 2, home + d, responses, *slopes)
+            change, conditioning, coherence = stepped.split([2, 1, 1], dim=1)
             d = d + change
             if direction is None:
                 d = _median(d)
@@ -259,8 +265,9 @@ def displacement(image: Tensor, neighbor: Tensor, along: Any = None) -> tuple[Te
     assert d is not None
     roughness = _window((d - _window(d)).square().sum(dim=1, keepdim=True))
     d = d.lerp(_window(d), 1 / (1 + roughness / 0.05))
+    exposed, trust = _exposed(image), coherence.clamp_min(0.01).square()
     for spacing in (5, 2):
-        d = _vote(d, _exposed(image), coherence.clamp_min(0.01).square(), spacing)
+        d = filters.by_bands(partial(_vote, spacing=spacing), 2 * spacing, d, exposed, trust)
     half = constants.like(d, *((side / 2,) for side in d.shape[:1:-1]))[..., None]
     inside = ((home + d + 0.5 - half).abs() < half).all(dim=1, keepdim=True)
     agreed = (2 * coherence - 1).clamp(0, 1)

@@ -1,6 +1,7 @@
 """Linear filters on images."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch.nn import functional
 
 from posetorch.constants import constant
 
+_BAND = 2**18  # Pixels.
 _SMALL = 96  # Up to this side, two matrix products blur faster than a convolution starts.
 
 
@@ -72,6 +74,23 @@ def gaussian_blur(planes: Tensor, sigma: float, stride: int = 1) -> Tensor:
     down = functional.conv2d(padded, kernel[..., None], stride=(stride, 1), groups=count)
     both = functional.conv2d(down, kernel[:, None], stride=(1, stride), groups=count)
     return both.view(*planes.shape[:2], *both.shape[2:])
+
+
+def by_bands(f: Callable[..., Tensor], reach: int, *planes: Tensor) -> Tensor:
+    """`f(*planes)`, all (N, C, H, W), for an `f` that looks at most `reach` rows away.
+
+    A CPU does it a band of rows at a time, so that what `f` makes stays in the cache.
+    """
+    count, _, height, width = planes[0].shape
+    rows = max(_BAND // (count * width), 16 * reach)
+    if rows >= height or not planes[0].is_cpu:
+        return f(*planes)
+    bands = []
+    for start in range(0, height, rows):
+        top = max(0, start - reach)
+        band = f(*(plane[:, :, top : start + rows + reach] for plane in planes))
+        bands.append(band[:, :, start - top : start - top + rows])
+    return torch.cat(bands, dim=2)
 
 
 def differences(planes: Tensor) -> tuple[Tensor, Tensor]:
