@@ -128,7 +128,7 @@ def tune_kernels(
     for width in (0.7, 1.0, 1.5):
         basis = Kernels(centres / (width * usual) ** 2, charts[rows])
         design = basis(tilts, charts)[:, 0]
-        for share in (3e-4, 1e-2):
+        for share in (3e-4, 1e-2, 0.1):  # The last suits photos with noisy labels.
             penalty = share * float(design.square().sum()) / len(rows)
             error = ridge(design, centred, penalty)[1].norm(dim=1).mean()
             trials.append((float(error), basis, penalty))
