@@ -115,9 +115,12 @@ def spaced(tilts: Tensor, charts: Tensor, spacing: float, most: int) -> Tensor:
 
 
 def tune_kernels(
-    tilts: Tensor, charts: Tensor, values: Tensor, spacing: float, most: int
+    tilts: Tensor, charts: Tensor, values: Tensor, spacing: float, most: int, exact: bool
 ) -> tuple[Kernels, float]:
-    """The kernels and the ridge penalty that predict held-out `values` (n, K) best."""
+    """The kernels and the ridge penalty that predict held-out `values` (n, K) best.
+
+    Unless the `tilts` are `exact`, a heavy penalty is tried too, which averages their errors.
+    """
     rows = spaced(tilts, charts, spacing, most)
     centres = direction(tilts[rows])
     apart = torch.cdist(centres, centres).fill_diagonal_(2)
@@ -128,7 +131,7 @@ def tune_kernels(
     for width in (0.7, 1.0, 1.5):
         basis = Kernels(centres / (width * usual) ** 2, charts[rows])
         design = basis(tilts, charts)[:, 0]
-        for share in (3e-4, 1e-2, 0.1):  # The last suits photos with noisy labels.
+        for share in (3e-4, 1e-2) if exact else (3e-4, 1e-2, 0.1):
             penalty = share * float(design.square().sum()) / len(rows)
             error = ridge(design, centred, penalty)[1].norm(dim=1).mean()
             trials.append((float(error), basis, penalty))

@@ -147,7 +147,9 @@ def _basis(plan: Plan, values: Tensor, cell: float, L: int | None) -> tuple[Basi
     flat = values.flatten(1)
     spacing = 1.2 * math.degrees(cell / plan.survey.radius)  # The rim moves a cell.
     some = flat[:, :: 1 + flat.shape[1] // 256]
-    kernels, penalty = tune_kernels(tilts.double(), charts, some, spacing, _MAX_KERNELS)
+    kernels, penalty = tune_kernels(
+        tilts.double(), charts, some, spacing, _MAX_KERNELS, exact=plan.survey.rendered
+    )
     return replace(kernels, centres=kernels.centres.to(values)), penalty
 
 
