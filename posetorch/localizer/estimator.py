@@ -249,8 +249,9 @@ class Localizer(Estimator):
             images = images[..., rows, columns]
             depth = None if depth is None else depth[..., rows, columns]
         if depth is not None:
-            sensed = part.extractor.depth_kind == "sensor"
-            depth = ranging.along_rays(depth.to(self.dtype), camera if sensed else None, corner)
+            depth = ranging.along_rays(
+                depth.to(self.dtype), part.extractor.depth_kind, camera, corner
+            )
         maps = build_maps(
             part.extractor,
             to_float(images, self.dtype),

@@ -42,12 +42,15 @@ def correction(seen: Tensor, expected: Tensor, cover: Tensor) -> Tensor:
     return errors.nanmedian(dim=-1).values.where(enough, torch.nan)
 
 
-def along_rays(depth: Tensor, camera: Camera | None, corner: tuple[int, int] = (0, 0)) -> Tensor:
+def along_rays(
+    depth: Tensor, kind: str | None, camera: Camera | None, corner: tuple[int, int] = (0, 0)
+) -> Tensor:
     """Sensor `depth` (n, H, W) as the distance from the camera, if that is known.
 
-    Unlike z, that slopes the same way over the part wherever in the frame it is.
+    Unlike z, that slopes the same way over the part wherever in the frame it is. Another
+    `kind` of depth is left as it is.
     """
-    if camera is None:
+    if camera is None or kind != "sensor":
         return depth
     x, y = (
         torch.linspace(0, n - 1, 33) + start

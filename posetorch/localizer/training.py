@@ -119,9 +119,7 @@ def read_features(frames: Frames, plan: Plan) -> dict[str, Tensor]:
     scales = (steps * _SCALE_STEP).exp().tolist()
     ranges = None
     if depth is not None:
-        ranges = cut(
-            ranging.along_rays(depth, plan.camera if extractor.depth_kind == "sensor" else None)
-        )
+        ranges = cut(ranging.along_rays(depth, extractor.depth_kind, plan.camera))
     levels = build_maps(extractor, images, ranges, plan.cells, scales, (0, 0), masks, outline)
     reduced = {}
     for index, (cell, maps) in enumerate(zip(plan.cells, levels, strict=True)):
