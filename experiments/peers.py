@@ -14,8 +14,8 @@ from timing import measure
 
 import posetorch as pt
 from posetorch.datasets import parts
+from posetorch.geometry.rotations import from_angles
 from posetorch.render import render
-from posetorch.rotations import from_angles
 
 
 class ThumbnailRidge:

@@ -9,14 +9,14 @@ from typing import Any
 __version__ = "0.1.0"
 
 _HOMES = {
-    "InputError": "errors",
-    "Record": "records",
-    "Poses": "poses",
-    "Camera": "camera",
-    "Views": "views",
-    "Frames": "frames",
+    "InputError": "core.errors",
+    "Record": "core.records",
+    "Poses": "geometry.poses",
+    "Camera": "geometry.camera",
+    "Views": "data.views",
+    "Frames": "data.frames",
     "evaluate": "metrics",
-    "symmetries": "symmetry",
+    "symmetries": "geometry.symmetry",
     "Channel": "features.channels",
     "Mesh": "render.mesh",
     "Estimator": "estimator",

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from posetorch.core.errors import InputError
+from posetorch.data.views import Views
 from posetorch.datasets.bop import read_json
-from posetorch.errors import InputError
+from posetorch.geometry.poses import Poses
+from posetorch.geometry.symmetry import symmetries
 from posetorch.io.tables import write_table
-from posetorch.poses import Poses
 from posetorch.render.cad import read_mesh
-from posetorch.symmetry import symmetries
-from posetorch.views import Views
 
 _LEAST_VISIBLE = 0.1  # BOP's targets show at least this share of themselves.
 

@@ -8,11 +8,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from posetorch import records
-from posetorch.errors import InputError, number, whole
-from posetorch.frames import Frames, parse_boxes
-from posetorch.poses import Poses
-from posetorch.views import Views
+from posetorch.core import records
+from posetorch.core.errors import InputError, number, whole
+from posetorch.data.frames import Frames, parse_boxes
+from posetorch.data.views import Views
+from posetorch.geometry.poses import Poses
 
 Features = dict[str, Tensor]
 

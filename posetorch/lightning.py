@@ -9,11 +9,11 @@ from pytorch_lightning import LightningDataModule, LightningModule
 from torch import Tensor, distributed, nn
 from torch.utils.data import DataLoader
 
-from posetorch.errors import whole
+from posetorch.core.errors import whole
+from posetorch.data.views import Views
 from posetorch.estimator import Estimator, Features, join
+from posetorch.geometry.poses import Poses
 from posetorch.metrics import evaluate
-from posetorch.poses import Poses
-from posetorch.views import Views
 
 
 @dataclass

@@ -8,10 +8,10 @@ import posetorch.bilinear.asymmetric
 import posetorch.bilinear.symmetric
 import posetorch.grasp.pipeline
 import posetorch.localizer.estimator  # noqa: F401
-from posetorch.errors import InputError
+from posetorch.core.errors import InputError
+from posetorch.core.records import unpack
 from posetorch.estimator import Estimator
 from posetorch.io.weights import read_weights
-from posetorch.records import unpack
 
 
 def load(path: str | Path, classes: Sequence[type] = ()) -> Estimator:

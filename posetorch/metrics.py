@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from posetorch import rotations, symmetry
-from posetorch.errors import InputError
-from posetorch.poses import ANGLES, LABELLED, Poses
+from posetorch.core.errors import InputError
+from posetorch.geometry import rotations, symmetry
+from posetorch.geometry.poses import ANGLES, LABELLED, Poses
 
 _ANGULAR = (*ANGLES, "external", "rotation")
 MAX_PIXELS, MAX_DEGREES = 10.0, 9.0  # Pösl's limits of a success.

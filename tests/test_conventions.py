@@ -8,8 +8,8 @@ import torch
 from scipy.spatial.transform import Rotation
 
 import posetorch as pt
-from posetorch import perspective, rotations
-from posetorch.spans import Span
+from posetorch.geometry import perspective, rotations
+from posetorch.geometry.spans import Span
 
 K = [[600.0, 0, 320], [0, 610, 240], [0, 0, 1]]
 DISTORTION = [-0.2, 0.05, 0.001, -0.002, 0.01]

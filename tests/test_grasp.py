@@ -8,8 +8,9 @@ import torch
 from scipy.spatial.distance import cdist, directed_hausdorff
 
 import posetorch as pt
-from posetorch import functional, perspective, rotations
+from posetorch import functional
 from posetorch.datasets import axle, belt, parts
+from posetorch.geometry import perspective, rotations
 from posetorch.grasp import geometry
 from posetorch.render import render
 

@@ -7,9 +7,9 @@ import torch
 from PIL import Image
 
 import posetorch as pt
-from posetorch import perspective, rotations
 from posetorch.datasets import parts, scenes
 from posetorch.features.filters import gaussian_blur
+from posetorch.geometry import perspective, rotations
 from posetorch.render import render
 from posetorch.render.mesh import Mesh
 

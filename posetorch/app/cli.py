@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from posetorch import __version__
-from posetorch.errors import InputError
+from posetorch.core.errors import InputError
 
 USAGE = """\
 posetorch: learn a part from labelled views, and give its pose in new images.

@@ -9,11 +9,11 @@ from omegaconf import DictConfig, OmegaConf
 
 from posetorch.app import console, data, guards, models, results
 from posetorch.app.console import say
+from posetorch.core.errors import InputError
+from posetorch.data.views import Views
 from posetorch.datasets.folders import read_views
-from posetorch.errors import InputError
 from posetorch.io.atomic import staged_folder
 from posetorch.io.images import list_images
-from posetorch.views import Views
 
 # The commands that each option has an effect on. Others have one everywhere.
 _APPLIES_TO = {

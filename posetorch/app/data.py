@@ -12,22 +12,23 @@ import torch
 from omegaconf import DictConfig, OmegaConf
 from torch import Tensor
 
-from posetorch import bop, symmetry
+from posetorch import bop
 from posetorch.app.console import say
 from posetorch.bilinear.asymmetric import AsymmetricBilinear
-from posetorch.camera import Camera
+from posetorch.core.errors import InputError, choice, number, whole
+from posetorch.core.records import pack, unpack
+from posetorch.data.views import Views
 from posetorch.datasets import axle, belt, parts
 from posetorch.datasets.cad import render_views
 from posetorch.datasets.folders import read_views
 from posetorch.datasets.neighbors import depth_from_neighbors
-from posetorch.errors import InputError, choice, number, whole
 from posetorch.estimator import Estimator
+from posetorch.geometry import symmetry
+from posetorch.geometry.camera import Camera
 from posetorch.grasp.pipeline import GraspPipeline
 from posetorch.io.weights import read_weights, write_weights
 from posetorch.localizer.estimator import Localizer
-from posetorch.records import pack, unpack
 from posetorch.render.cad import extent, read_mesh
-from posetorch.views import Views
 
 BUILTINS: dict[str, Callable[..., Views]] = {
     "axle": axle.axle,

@@ -5,8 +5,8 @@ import io
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from posetorch.frames import to_bytes
-from posetorch.poses import Poses
+from posetorch.data.frames import to_bytes
+from posetorch.geometry.poses import Poses
 
 _AXES = ("#ff3b30", "#2ecc40", "#2f7bff")
 _SIDE = 256

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from posetorch.errors import InputError
+from posetorch.core.errors import InputError
 from posetorch.io.atomic import is_taken
 
 

@@ -9,17 +9,17 @@ from torchvision.utils import make_grid
 
 from posetorch.app import drawing, plots
 from posetorch.bilinear.base import CropEstimator
+from posetorch.core.errors import InputError
+from posetorch.data.frames import to_float
+from posetorch.data.views import Views
 from posetorch.datasets import neighbors
 from posetorch.depth.triangulation import weighted_depth
-from posetorch.errors import InputError
 from posetorch.estimator import Estimator
 from posetorch.features.channels import Gray
-from posetorch.frames import to_float
+from posetorch.geometry.poses import Poses
 from posetorch.grasp.geometry import height
 from posetorch.grasp.pipeline import GraspPipeline
 from posetorch.localizer.estimator import Localizer
-from posetorch.poses import Poses
-from posetorch.views import Views
 
 
 @singledispatch

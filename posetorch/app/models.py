@@ -9,8 +9,8 @@ from hydra.errors import InstantiationException
 from hydra.utils import get_class, instantiate
 from omegaconf import DictConfig
 
+from posetorch.core.errors import InputError, choice, number
 from posetorch.datasets.axle import GEOMETRY
-from posetorch.errors import InputError, choice, number
 from posetorch.estimator import Estimator
 from posetorch.loading import load
 

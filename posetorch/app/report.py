@@ -10,9 +10,9 @@ from jinja2 import Environment, PackageLoader
 from posetorch import __version__
 from posetorch.app import console, drawing, insides, plots
 from posetorch.app.results import Result, config_text
+from posetorch.geometry.poses import LABELLED
 from posetorch.io.atomic import write_text
 from posetorch.metrics import pose_errors
-from posetorch.poses import LABELLED
 
 _WORST_CASES = 12
 

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from posetorch import __version__, bop
 from posetorch.app import data, models
+from posetorch.data.views import Views
 from posetorch.estimator import Estimator
+from posetorch.geometry.poses import Poses
 from posetorch.io.atomic import write_text
 from posetorch.io.tables import write_table
 from posetorch.metrics import evaluate
-from posetorch.poses import Poses
-from posetorch.views import Views
 
 
 @dataclass

@@ -13,7 +13,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from posetorch.app import console, data, models, plots, report, results, tracking
-from posetorch.errors import InputError
+from posetorch.core.errors import InputError
 from posetorch.io.atomic import staged_folder, write_text
 from posetorch.io.tables import write_table
 

@@ -15,11 +15,11 @@ from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from posetorch.app.data import plain
-from posetorch.errors import InputError
+from posetorch.core.errors import InputError
+from posetorch.data.views import Views
 from posetorch.estimator import Estimator
+from posetorch.geometry.poses import Poses
 from posetorch.lightning import EstimatorModule, ViewsDataModule
-from posetorch.poses import Poses
-from posetorch.views import Views
 
 
 @contextmanager

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from posetorch.bases.regression import ridge, spread_out
-from posetorch.constants import constant
-from posetorch.errors import InputError
-from posetorch.records import Record
+from posetorch.core.constants import constant
+from posetorch.core.errors import InputError
+from posetorch.core.records import Record
 
 _RADIAN = math.pi / 180
 

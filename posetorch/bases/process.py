@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from posetorch.bases.regression import ridge, spread_out
-from posetorch.spans import Span
+from posetorch.geometry.spans import Span
 
 _MAX_CENTRES = 1024  # More views than this are fitted through a subset of regressors.
 _TUNING_VIEWS = 400

@@ -6,8 +6,8 @@ Factors are stored one per row: our A and B are the transposes of the paper's.
 import torch
 from torch import Tensor
 
-from posetorch.errors import InputError, positive, whole
-from posetorch.linalg import principal_axes, solve_positive
+from posetorch.core.errors import InputError, positive, whole
+from posetorch.core.linalg import principal_axes, solve_positive
 
 
 def fit_bilinear(Z: Tensor, I: int, J: int, *, steps: int = 100) -> tuple[Tensor, Tensor, Tensor]:

@@ -10,9 +10,9 @@ from torch import Tensor
 from posetorch.bilinear import algorithms, training
 from posetorch.bilinear.base import CropEstimator, Fit, Head, Plan
 from posetorch.bilinear.lattice import Lattice
-from posetorch.errors import InputError, whole
-from posetorch.linalg import solve_positive
-from posetorch.views import Views
+from posetorch.core.errors import InputError, whole
+from posetorch.core.linalg import solve_positive
+from posetorch.data.views import Views
 
 _DRIFT = 0.3  # How much of the change between styles the whitening discounts.
 _EM_STEPS = 8

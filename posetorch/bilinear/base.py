@@ -7,19 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from posetorch import limits
 from posetorch.bilinear.crops import Thumbnails, cut
 from posetorch.bilinear.lattice import Lattice
-from posetorch.errors import InputError, choice, number, whole
+from posetorch.core import limits
+from posetorch.core.errors import InputError, choice, number, whole
+from posetorch.core.records import Record
+from posetorch.data.frames import Frames
+from posetorch.data.views import Views
 from posetorch.estimator import Estimator, Features
 from posetorch.features.channels import channels_for, check_depth_kind, parse_channels
 from posetorch.features.filters import blur_matrix
 from posetorch.features.projection import random_projection
-from posetorch.frames import Frames
-from posetorch.poses import ANGLES, LABELLED, Poses
-from posetorch.records import Record
-from posetorch.spans import Span
-from posetorch.views import Views
+from posetorch.geometry.poses import ANGLES, LABELLED, Poses
+from posetorch.geometry.spans import Span
 
 
 @dataclass

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from posetorch.errors import InputError
+from posetorch.core.errors import InputError
+from posetorch.core.records import Record
+from posetorch.data.frames import Frames, to_float
 from posetorch.features.channels import Channel, check_frames, measured
 from posetorch.features.filters import shrink
-from posetorch.frames import Frames, to_float
-from posetorch.records import Record
 
 
 @dataclass

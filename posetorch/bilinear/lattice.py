@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from posetorch.bilinear import algorithms
-from posetorch.linalg import solve_positive
-from posetorch.records import Record
-from posetorch.spans import Span
+from posetorch.core.linalg import solve_positive
+from posetorch.core.records import Record
+from posetorch.geometry.spans import Span
 
 
 def _with_slope(table: Tensor, periodic: bool) -> Tensor:

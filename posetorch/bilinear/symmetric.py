@@ -10,9 +10,9 @@ from posetorch.bilinear import training
 from posetorch.bilinear.algorithms import fit_bilinear
 from posetorch.bilinear.base import CropEstimator, Fit, Head, Plan
 from posetorch.bilinear.lattice import Lattice
-from posetorch.errors import InputError, choice, positive, whole
-from posetorch.poses import Poses
-from posetorch.views import Views
+from posetorch.core.errors import InputError, choice, positive, whole
+from posetorch.data.views import Views
+from posetorch.geometry.poses import Poses
 
 PAPER_BETA = 2.0
 _IDENTIFIED_RANKS = (6, 8)  # Algorithm II is unstable with many more.

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from posetorch.bases.process import fit_process, tune_kernel
-from posetorch.errors import InputError
-from posetorch.linalg import principal_axes
-from posetorch.spans import Span
+from posetorch.core.errors import InputError
+from posetorch.core.linalg import principal_axes
+from posetorch.geometry.spans import Span
 
 _SHRINKAGE = 0.3  # Of the residuals' mean eigenvalue.
 _MAX_RANK = 64

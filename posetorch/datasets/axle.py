@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from posetorch.errors import choice, interval, positive
+from posetorch.core.errors import choice, interval, positive
+from posetorch.data.views import Views
+from posetorch.geometry.poses import as_tensor
 from posetorch.grasp.geometry import Cylinder, resting
-from posetorch.poses import as_tensor
 from posetorch.render.mesh import Mesh
 from posetorch.render.renderer import render
 from posetorch.render.shapes import lathe
-from posetorch.views import Views
 
 Range = Sequence[float]
 GEOMETRY = Cylinder(length=160, radius=18)

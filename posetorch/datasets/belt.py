@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from posetorch import perspective
-from posetorch.camera import Camera
+from posetorch.core.errors import InputError, interval, number, positive
+from posetorch.data.frames import to_bytes, to_float
+from posetorch.data.views import Views
 from posetorch.datasets import axle
-from posetorch.errors import InputError, interval, number, positive
-from posetorch.frames import to_bytes, to_float
+from posetorch.geometry import perspective
+from posetorch.geometry.camera import Camera
+from posetorch.geometry.rotations import about
 from posetorch.grasp.geometry import Cylinder, height, laid_down, resting
 from posetorch.render.cad import read_mesh
 from posetorch.render.mesh import Mesh
 from posetorch.render.renderer import render
-from posetorch.rotations import about
-from posetorch.views import Views
 
 FRAME = (576, 704)
 

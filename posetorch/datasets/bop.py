@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from posetorch import limits, perspective
-from posetorch.camera import Camera
-from posetorch.errors import InputError
+from posetorch.core import limits
+from posetorch.core.errors import InputError
+from posetorch.data.views import Views
+from posetorch.geometry import perspective
+from posetorch.geometry.camera import Camera
+from posetorch.geometry.poses import Poses
 from posetorch.io.images import list_images
-from posetorch.poses import Poses
-from posetorch.views import Views
 
 
 def scenes_in(folder: Path) -> list[Path]:

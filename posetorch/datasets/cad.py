@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from posetorch import limits, perspective, rotations
-from posetorch.camera import Camera
-from posetorch.errors import InputError, interval, positive, whole
+from posetorch.core import limits
+from posetorch.core.errors import InputError, interval, positive, whole
+from posetorch.data.views import Views
+from posetorch.geometry import perspective, rotations
+from posetorch.geometry.camera import Camera
 from posetorch.render.cad import extent, read_mesh
 from posetorch.render.mesh import Mesh
 from posetorch.render.renderer import render
-from posetorch.views import Views
 
 _SPACING = 4.5  # Degrees between views, unless that gives fewer than:
 _LEAST_VIEWS = 600

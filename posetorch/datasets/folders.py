@@ -8,12 +8,12 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from posetorch.camera import Camera
+from posetorch.core.errors import InputError
+from posetorch.data.views import SPLITS, Views
 from posetorch.datasets import bop
-from posetorch.errors import InputError
+from posetorch.geometry.camera import Camera
+from posetorch.geometry.poses import ANGLES, LABELLED
 from posetorch.io.tables import Table, read_table
-from posetorch.poses import ANGLES, LABELLED
-from posetorch.views import SPLITS, Views
 
 _SPLIT_NAMES = {"training": "train", "validation": "val", "valid": "val", "testing": "test"}
 _NUMBER = r"[+-]?\d+(?:[.,]\d+)?"

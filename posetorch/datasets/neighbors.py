@@ -5,12 +5,12 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from posetorch import perspective
+from posetorch.core.errors import InputError, whole
+from posetorch.core.progress import track
+from posetorch.data.frames import to_float
+from posetorch.data.views import Views
 from posetorch.depth.triangulation import weighted_depth
-from posetorch.errors import InputError, whole
-from posetorch.frames import to_float
-from posetorch.progress import track
-from posetorch.views import Views
+from posetorch.geometry import perspective
 
 _NEAREST, _FURTHEST = 0.5, 21.0  # Degrees between the directions of two neighbours.
 

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from posetorch import rotations
-from posetorch.errors import choice, whole
+from posetorch.core.errors import choice, whole
+from posetorch.data.views import Views
+from posetorch.geometry import rotations
 from posetorch.render.mesh import Mesh
 from posetorch.render.renderer import render
 from posetorch.render.shapes import box, lathe
-from posetorch.views import Views
 
 BACKGROUND = 0.45
 _LIGHTS = ((-0.4, -0.3), (0.45, -0.2), (0.0, 0.45), (0.3, 0.25))  # The last is the test's.

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from posetorch.frames import to_bytes, to_float
-from posetorch.views import Views
+from posetorch.data.frames import to_bytes, to_float
+from posetorch.data.views import Views
 
 
 def clutter(count: int, size: tuple[int, int], seed: int = 0) -> Tensor:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from posetorch import constants
-from posetorch.errors import InputError
+from posetorch.core import constants
+from posetorch.core.errors import InputError
 from posetorch.features import filters
-from posetorch.poses import as_tensor
+from posetorch.geometry.poses import as_tensor
 
 _WAVELENGTH, _SIGMA, _REACH = 4.0, 1.0, 2
 _COARSEST = 12  # The pyramid's last level is at least this many pixels on each side.

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from posetorch import constants
+from posetorch.core import constants
+from posetorch.core.errors import InputError
 from posetorch.depth.phase import displacement, sample
-from posetorch.errors import InputError
 from posetorch.features.filters import pixel_grid
-from posetorch.poses import as_tensor
+from posetorch.geometry.poses import as_tensor
 
 LEAST_PARALLAX = 2e-3  # Pixels of motion per pixel of depth: a turn of about 0.1 degree.
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from posetorch.errors import InputError, choice, positive
+from posetorch.core.errors import InputError, choice, positive
+from posetorch.core.records import Record
+from posetorch.data.frames import Frames
+from posetorch.data.views import Views
 from posetorch.features.filters import differences
-from posetorch.frames import Frames
-from posetorch.records import Record
-from posetorch.views import Views
 
 
 class Channel(Record):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from posetorch.constants import constant
+from posetorch.core.constants import constant
 
 _BAND = 2**18  # Pixels.
 _SMALL = 96  # Up to this side, two matrix products blur faster than a convolution starts.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from posetorch.errors import whole
+from posetorch.core.errors import whole
 
 
 def random_projection(K: int, N: int, seed: int = 0) -> Tensor:

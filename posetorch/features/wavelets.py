@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from posetorch.errors import InputError
+from posetorch.core.errors import InputError
 
 # The first half of each of Johnston's symmetric filters, outermost tap first.
 _HALVES = {

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from posetorch.errors import positive
-from posetorch.records import Record
+from posetorch.core.errors import positive
+from posetorch.core.records import Record
+from posetorch.geometry.rotations import about
 from posetorch.render.mesh import Mesh
 from posetorch.render.shapes import lathe
-from posetorch.rotations import about
 
 
 @dataclass

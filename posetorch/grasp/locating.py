@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from posetorch.errors import InputError
+from posetorch.core.errors import InputError
 
 
 def edge_map(gray: Tensor, contrast: float = 0.04) -> Tensor:

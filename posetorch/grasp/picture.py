@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from posetorch import constants
 from posetorch.bases.process import Process, fit_process, tune_kernel
 from posetorch.bilinear import training
 from posetorch.bilinear.algorithms import fit_bilinear
+from posetorch.core import constants
+from posetorch.core.linalg import principal_axes
+from posetorch.core.records import Record
 from posetorch.features import filters
-from posetorch.linalg import principal_axes
-from posetorch.records import Record
+from posetorch.geometry.spans import Span
 from posetorch.search.levenberg import Quadratic, levenberg_marquardt
-from posetorch.spans import Span
 
 _RING = 32
 # Finite differences in x, y, pitch, yaw and log scale.

@@ -10,18 +10,18 @@ from torch import Tensor
 
 from posetorch.bilinear.symmetric import Bilinear
 from posetorch.bilinear.training import lattice_values
-from posetorch.camera import Camera
-from posetorch.errors import InputError, choice, interval, whole
+from posetorch.core.errors import InputError, choice, interval, whole
+from posetorch.data.frames import Frames
+from posetorch.data.views import Views
 from posetorch.estimator import Estimator, Features
-from posetorch.frames import Frames
+from posetorch.geometry.camera import Camera
+from posetorch.geometry.poses import Poses, as_tensor
 from posetorch.grasp import locating, picture, robot, training
 from posetorch.grasp.geometry import Cylinder, height
 from posetorch.grasp.steps import SURE, Finder, Locate
 from posetorch.grasp.training import Plan, Taught
-from posetorch.poses import Poses, as_tensor
 from posetorch.render.cad import read_mesh
 from posetorch.render.mesh import Mesh
-from posetorch.views import Views
 
 
 class GraspPipeline(Estimator):

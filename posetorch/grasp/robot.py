@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from posetorch import perspective
-from posetorch.camera import Camera
-from posetorch.errors import InputError
+from posetorch.core.errors import InputError
+from posetorch.geometry import perspective
+from posetorch.geometry.camera import Camera
+from posetorch.geometry.poses import Poses, as_tensor
+from posetorch.geometry.rotations import about
 from posetorch.grasp.geometry import Cylinder, height, resting
-from posetorch.poses import Poses, as_tensor
 from posetorch.render.mesh import Mesh
-from posetorch.rotations import about
 
 
 @dataclass

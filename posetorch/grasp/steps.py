@@ -9,14 +9,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from posetorch.bilinear.symmetric import PAPER_BETA
-from posetorch.errors import InputError
+from posetorch.core.errors import InputError
+from posetorch.data.frames import Frames, to_float
 from posetorch.features import filters
 from posetorch.features.channels import Gray
-from posetorch.frames import Frames, to_float
+from posetorch.geometry.poses import as_tensor
+from posetorch.geometry.rotations import wrap
 from posetorch.grasp import locating, picture, training
 from posetorch.grasp.training import Taught
-from posetorch.poses import as_tensor
-from posetorch.rotations import wrap
 
 Locate = Callable[[Tensor], Any]
 SURE = 0.6  # The least score that gives a grasp point, whatever `min_score` is.

@@ -9,14 +9,14 @@ from torch.nn import functional
 
 from posetorch.bases.process import Process
 from posetorch.bilinear.base import Head
-from posetorch.errors import InputError
+from posetorch.core.errors import InputError
+from posetorch.core.records import Record
+from posetorch.data.frames import Frames, to_float
+from posetorch.data.views import Views
 from posetorch.features import filters
 from posetorch.features.channels import Gray
-from posetorch.frames import Frames, to_float
+from posetorch.geometry.spans import Span
 from posetorch.grasp import locating, picture
-from posetorch.records import Record
-from posetorch.spans import Span
-from posetorch.views import Views
 
 
 @dataclass

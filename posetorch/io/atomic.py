@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from posetorch.errors import InputError
+from posetorch.core.errors import InputError
 
 
 def is_taken(path: Path) -> bool:

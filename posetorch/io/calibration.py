@@ -8,8 +8,8 @@ from xml.etree import ElementTree
 
 import yaml
 
-from posetorch import limits
-from posetorch.errors import InputError
+from posetorch.core import limits
+from posetorch.core.errors import InputError
 
 _MOST_BYTES = 2**22
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from posetorch import limits
-from posetorch.errors import InputError
+from posetorch.core import limits
+from posetorch.core.errors import InputError
 
 SUFFIXES = frozenset((".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".pgm", ".ppm"))
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "PPM")

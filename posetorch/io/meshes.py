@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from posetorch import limits
-from posetorch.errors import InputError
+from posetorch.core import limits
+from posetorch.core.errors import InputError
 
 SUFFIXES = (".ply", ".stl", ".obj", ".glb", ".gltf", ".off", ".step", ".stp")
 _CREASE = np.radians(35)

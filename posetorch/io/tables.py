@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from posetorch import limits
-from posetorch.errors import InputError
+from posetorch.core import limits
+from posetorch.core.errors import InputError
 from posetorch.io.atomic import write_text
 
 _FORMULA = re.compile(r"'*\s*[=+\-@\t\r]")

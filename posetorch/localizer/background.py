@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from posetorch import constants
+from posetorch.core import constants
 from posetorch.localizer.maps import Maps
 from posetorch.localizer.planes import Extractor
 

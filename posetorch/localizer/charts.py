@@ -11,10 +11,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from posetorch import rotations
 from posetorch.bases.directions import direction
-from posetorch.records import Record
-from posetorch.spans import Span
+from posetorch.core.records import Record
+from posetorch.geometry import rotations
+from posetorch.geometry.spans import Span
 
 _SEAM = 55.0  # The pitch at which a polar chart takes over.
 _OVERLAP = 14.0  # How far past the seam a chart still learns.

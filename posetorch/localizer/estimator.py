@@ -9,8 +9,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from posetorch.camera import Camera
-from posetorch.errors import InputError, choice, interval, number, positive, whole
+from posetorch.core.errors import InputError, choice, interval, number, positive, whole
+from posetorch.data.frames import Frames, to_float
+from posetorch.data.views import Views
 from posetorch.estimator import Estimator, Features
 from posetorch.features.channels import (
     Edges,
@@ -20,7 +21,8 @@ from posetorch.features.channels import (
     parse_channels,
 )
 from posetorch.features.wavelets import check_wavelet
-from posetorch.frames import Frames, to_float
+from posetorch.geometry.camera import Camera
+from posetorch.geometry.poses import Poses
 from posetorch.localizer import finding, ranging, training
 from posetorch.localizer.charts import Charts
 from posetorch.localizer.maps import Guesses, build_maps
@@ -30,8 +32,6 @@ from posetorch.localizer.search import Search
 from posetorch.localizer.survey import make_extractor, placed, survey
 from posetorch.localizer.templates import make_templates
 from posetorch.localizer.training import Plan
-from posetorch.poses import Poses
-from posetorch.views import Views
 
 _CELLS_PER_RADIUS = 18
 _LAYER_RATIO = 1.2  # Between the scales at which features are computed.

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from posetorch import constants
+from posetorch.core import constants
 from posetorch.localizer.correlation import Correlation
 from posetorch.localizer.exhaustive import search_grid
 from posetorch.localizer.maps import Guesses

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from posetorch.bases.directions import Basis
 from posetorch.bases.regression import ridge
-from posetorch.linalg import principal_axes
-from posetorch.records import Record
+from posetorch.core.linalg import principal_axes
+from posetorch.core.records import Record
 
 
 @dataclass

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from posetorch import constants
+from posetorch.core import constants
 from posetorch.features import filters
 from posetorch.localizer.planes import Extractor
 

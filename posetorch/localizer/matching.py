@@ -5,7 +5,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from posetorch import constants
+from posetorch.core import constants
 from posetorch.localizer.gaussian import Level, gaussian_log_density
 from posetorch.localizer.maps import Guesses, Maps
 from posetorch.localizer.planes import Extractor

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from posetorch import rotations
+from posetorch.geometry import rotations
+from posetorch.geometry.poses import Poses
 from posetorch.localizer import ranging
 from posetorch.localizer.maps import Guesses
 from posetorch.localizer.search import Search
-from posetorch.poses import Poses
 
 
 def as_poses(search: Search, guesses: Guesses, score: Tensor, depth: Tensor | None) -> Poses:

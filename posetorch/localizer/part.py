@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from posetorch.core.records import Record
 from posetorch.features.channels import Channel
 from posetorch.localizer.charts import Charts
 from posetorch.localizer.gaussian import Level
@@ -13,7 +14,6 @@ from posetorch.localizer.maps import Guesses
 from posetorch.localizer.placement import Placement
 from posetorch.localizer.planes import Extractor
 from posetorch.localizer.templates import Templates
-from posetorch.records import Record
 
 
 @dataclass

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from posetorch import constants, perspective, rotations
-from posetorch.camera import Camera
-from posetorch.errors import InputError
-from posetorch.poses import Poses
-from posetorch.records import Record
-from posetorch.views import Views
+from posetorch.core import constants
+from posetorch.core.errors import InputError
+from posetorch.core.records import Record
+from posetorch.data.views import Views
+from posetorch.geometry import perspective, rotations
+from posetorch.geometry.camera import Camera
+from posetorch.geometry.poses import Poses
 
 _DEFAULTS = {"x": torch.nan, "y": torch.nan, "roll": 0, "pitch": 0, "yaw": 0, "scale": 1}
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from posetorch import constants
+from posetorch.core import constants
+from posetorch.core.records import Record
 from posetorch.features import filters
 from posetorch.features.channels import Channel, Depth, Edges, measured
 from posetorch.features.wavelets import low_pass, wavelet_features
-from posetorch.records import Record
 
 _LOG_OFFSET = 0.1
 _OPPONENT = ((1 / 3, 1 / 3, 1 / 3), (2**-0.5, -(2**-0.5), 0.0), (6**-0.5, 6**-0.5, -2 * 6**-0.5))

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from posetorch import constants, perspective
-from posetorch.camera import Camera
+from posetorch.core import constants
 from posetorch.features.channels import measured
+from posetorch.geometry import perspective
+from posetorch.geometry.camera import Camera
 from posetorch.localizer.maps import Guesses
 from posetorch.localizer.placement import Placement
 from posetorch.localizer.sampling import offsets

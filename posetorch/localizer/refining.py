@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from posetorch import constants
+from posetorch.core import constants
 from posetorch.localizer.maps import Guesses
 from posetorch.localizer.matching import Match
 from posetorch.localizer.search import Search

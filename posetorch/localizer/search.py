@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from posetorch import constants, perspective
-from posetorch.camera import Camera
+from posetorch.core import constants
+from posetorch.geometry import perspective
+from posetorch.geometry.camera import Camera
 from posetorch.localizer import evidence
 from posetorch.localizer.background import Background
 from posetorch.localizer.charts import roll_excess

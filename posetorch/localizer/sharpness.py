@@ -8,7 +8,7 @@ is not.
 import torch
 from torch import Tensor
 
-from posetorch import constants
+from posetorch.core import constants
 from posetorch.features import filters
 from posetorch.localizer.matching import Match
 from posetorch.localizer.planes import Extractor, alike

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from posetorch import constants
-from posetorch.errors import InputError
+from posetorch.core import constants
+from posetorch.core.errors import InputError
+from posetorch.data.frames import Frames, to_float
+from posetorch.data.views import Views
 from posetorch.features import filters
 from posetorch.features.channels import Channel, Edges, check_frames, measured
-from posetorch.frames import Frames, to_float
 from posetorch.localizer.placement import Placement
 from posetorch.localizer.planes import Extractor
-from posetorch.views import Views
 
 _SURVEYED = 32
 

@@ -10,14 +10,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from posetorch.bases.directions import spaced
+from posetorch.core.linalg import principal_axes
+from posetorch.core.records import Record
 from posetorch.features import filters
-from posetorch.linalg import principal_axes
 from posetorch.localizer.charts import Charts, roll_excess
 from posetorch.localizer.gaussian import Level
 from posetorch.localizer.maps import Guesses
 from posetorch.localizer.planes import Extractor, alike
 from posetorch.localizer.sampling import offsets, unspin
-from posetorch.records import Record
 
 _TILT_STEP = 10.0  # No training view is further than this from a template, in degrees.
 _ROLL_STEP = 10

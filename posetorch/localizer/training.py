@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from posetorch import perspective
 from posetorch.bases.directions import Basis, Polynomial, tune_kernels
-from posetorch.camera import Camera
+from posetorch.data.frames import Frames, to_float
 from posetorch.features import filters
 from posetorch.features.channels import check_frames
-from posetorch.frames import Frames, to_float
+from posetorch.geometry import perspective
+from posetorch.geometry.camera import Camera
 from posetorch.localizer import ranging
 from posetorch.localizer.charts import Charts
 from posetorch.localizer.gaussian import Level, fit_gaussian, regress

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from posetorch.errors import InputError, choice
+from posetorch.core.errors import InputError, choice
 from posetorch.io import meshes
 from posetorch.render.mesh import Mesh
 

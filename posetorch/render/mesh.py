@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from posetorch import limits
-from posetorch.errors import InputError
-from posetorch.poses import as_tensor
-from posetorch.records import Record
+from posetorch.core import limits
+from posetorch.core.errors import InputError
+from posetorch.core.records import Record
+from posetorch.geometry.poses import as_tensor
 
 
 class Mesh(Record):

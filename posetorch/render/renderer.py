@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from posetorch import limits
-from posetorch.camera import Camera
-from posetorch.errors import InputError, positive, whole
-from posetorch.frames import to_bytes, to_float
-from posetorch.poses import as_tensor
-from posetorch.progress import track
+from posetorch.core import limits
+from posetorch.core.errors import InputError, positive, whole
+from posetorch.core.progress import track
+from posetorch.data.frames import to_bytes, to_float
+from posetorch.geometry.camera import Camera
+from posetorch.geometry.poses import as_tensor
 from posetorch.render.mesh import Mesh
 from posetorch.render.raster import rasterize
 

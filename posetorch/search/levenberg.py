@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from posetorch.linalg import solve_positive
+from posetorch.core.linalg import solve_positive
 from posetorch.search.result import Minimum
 
 Quadratic = tuple[Tensor, Tensor, Tensor]

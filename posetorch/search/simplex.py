@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from posetorch.errors import InputError
+from posetorch.core.errors import InputError
 from posetorch.search.result import Minimum
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from posetorch.poses import ANGLES
-from posetorch.records import Record
-from posetorch.rotations import wrap
+from posetorch.core.records import Record
+from posetorch.geometry.poses import ANGLES
+from posetorch.geometry.rotations import wrap
 
 
 @dataclass

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from posetorch import rotations
-from posetorch.errors import InputError, choice
+from posetorch.core.errors import InputError, choice
+from posetorch.geometry import rotations
 
 ANGLES = ("pitch", "yaw", "roll")
 LABELLED = (*ANGLES, "x", "y", "z", "height")

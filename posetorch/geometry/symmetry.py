@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from posetorch import perspective
-from posetorch.errors import InputError
-from posetorch.poses import as_tensor
+from posetorch.core.errors import InputError
+from posetorch.geometry import perspective
+from posetorch.geometry.poses import as_tensor
 
 _CONTINUOUS = 720  # Steps that stand for a body of revolution.
 _NAMED = re.compile(r"([xyz]):([1-9]\d{0,2}|inf)")

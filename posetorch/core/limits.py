@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from posetorch.errors import InputError
+from posetorch.core.errors import InputError
 
 PIXELS = 80_000_000
 VIEWS = 1_000_000

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from posetorch import frames, stacks
-from posetorch.camera import Camera
-from posetorch.errors import InputError, choice, positive
-from posetorch.poses import QUANTITIES, Poses, as_tensor
-from posetorch.progress import track
+from posetorch.core.errors import InputError, choice, positive
+from posetorch.core.progress import track
+from posetorch.data import frames, stacks
+from posetorch.geometry.camera import Camera
+from posetorch.geometry.poses import QUANTITIES, Poses, as_tensor
 
 DEPTH_KINDS = ("sensor", "neighbors")
 SPLITS = ("train", "val", "test")

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from posetorch.errors import InputError
+from posetorch.core.errors import InputError
 
 
 def principal_axes(matrix: Tensor, rank: int | None = None) -> tuple[Tensor, Tensor]:

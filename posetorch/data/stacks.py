@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from posetorch import limits
-from posetorch.errors import InputError
+from posetorch.core import limits
+from posetorch.core.errors import InputError
 
 Convert = Callable[[Any, object], Tensor]
 

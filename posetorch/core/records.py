@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from posetorch.errors import InputError
+from posetorch.core.errors import InputError
 
 _OWN: dict[str, type] = {}
 

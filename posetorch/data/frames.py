@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from posetorch.errors import InputError
-from posetorch.poses import as_tensor
-from posetorch.stacks import Stack
+from posetorch.core.errors import InputError
+from posetorch.data.stacks import Stack
+from posetorch.geometry.poses import as_tensor
 
 T = TypeVar("T")
 _Row = list[Tensor | None]

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from posetorch import rotations
-from posetorch.camera import Camera
-from posetorch.errors import InputError, choice
-from posetorch.poses import Poses
+from posetorch.core.errors import InputError, choice
+from posetorch.geometry import rotations
+from posetorch.geometry.camera import Camera
+from posetorch.geometry.poses import Poses
 
 # For each name of the axis that points up: a turn from the mesh to the upright object.
 _UPRIGHT = {

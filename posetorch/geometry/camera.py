@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from posetorch.errors import InputError, whole
-from posetorch.poses import as_tensor
-from posetorch.records import Record
+from posetorch.core.errors import InputError, whole
+from posetorch.core.records import Record
+from posetorch.geometry.poses import as_tensor
 
 
 class Camera(Record):

@@ -1,0 +1,1 @@
+"""What every layer uses: errors, limits, records, cached constants and solves."""

@@ -1,0 +1,1 @@
+"""Images as users give them, and the batches that estimators read."""

@@ -1,0 +1,1 @@
+"""Rotations, cameras and poses, with their conventions."""
