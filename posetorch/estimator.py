@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,9 +11,11 @@ from torch import Tensor, nn
 
 from posetorch.core import records
 from posetorch.core.errors import InputError, number, whole
+from posetorch.core.precision import full_precision
 from posetorch.data.frames import Frames, parse_boxes
 from posetorch.data.views import Views
 from posetorch.geometry.poses import Poses
+from posetorch.io.migration import migrated
 
 Features = dict[str, Tensor]
 
@@ -93,17 +96,28 @@ class Estimator(nn.Module, records.Record):
             with torch.inference_mode(False):  # So that gradients can pass through it.
                 kept = tensor.detach().to(self.device, dtype).contiguous().clone()
             self.register_buffer(name, kept)
-        self._layout, self._state = layout, None
+        self._layout = layout
+        self._forget()
+
+    def _forget(self) -> None:
+        """Drop what was derived from the buffers, which have changed."""
+        self._state = None
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self._state = None
+        if (dtype := fn(self._anchor).dtype) not in (torch.float32, torch.float64):
+            raise InputError(
+                f"{dtype}: its three digits cannot place a pixel or solve for a pose; a"
+                f" {type(self).__name__} computes in float32 or float64"
+            )
+        self._forget()
         return super()._apply(fn, recurse)
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor(list(json.dumps(self._layout).encode()), dtype=torch.uint8)
 
     def set_extra_state(self, state: Tensor) -> None:
-        self._layout, self._state = json.loads(bytes(state.tolist())), None
+        self._layout = migrated(json.loads(bytes(state.tolist())))
+        self._forget()
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         # The buffers' names and shapes are known only after a fit, so take them over.
@@ -129,14 +143,21 @@ class Estimator(nn.Module, records.Record):
             raise InputError(f"fit: expected Views, got {type(views).__name__}; see read_views")
         if not len(views) or not views.poses.columns:
             raise InputError(f"fit: expected images with a pose column, got {views}")
-        return self.plan(views)
+        with self.computing():
+            return self.plan(views)
 
-    @torch.no_grad()
+    @contextmanager
+    def computing(self, mode: Any = torch.no_grad) -> Iterator[None]:
+        """Around the model's work: an autograd `mode`, and the precision of its dtype."""
+        with mode(), full_precision(self.device):
+            yield
+
     def fit(self, views: Views) -> Self:
         """Learn the part. If this fails, the model stays as it was."""
         plan = self.begin_fit(views)
-        parts = (self.reduce(frames, plan) for frames in self.batches(views, "fitting"))
-        self.remember(self.solve(join(parts), views, plan))
+        with self.computing():
+            parts = (self.reduce(frames, plan) for frames in self.batches(views, "fitting"))
+            self.remember(self.solve(join(parts), views, plan))
         return self
 
     def check_camera(self, camera: Any) -> None:
@@ -163,21 +184,20 @@ class Estimator(nn.Module, records.Record):
     def collect(self, views: Views, estimate: Callable[..., Poses], boxes: Any = None) -> Poses:
         """Run `estimate` on every batch, with its `boxes=` if any, and mark what is found."""
         parsed = None if boxes is None else parse_boxes(boxes, len(views))
-        with torch.inference_mode():
+        with self.computing(torch.inference_mode):
             parts = [
                 estimate(f) if parsed is None else estimate(f, boxes=parsed[list(f.rows)])
                 for f in self.batches(views, "predicting")
             ]
         return Poses.cat(parts).judged(self.min_score)
 
-    def collect_instances(self, views: Views, find: Callable[[Frames], Poses]) -> Poses:
-        """Run `find` on each frame, and keep the rows that are found, best first."""
+    def collect_instances(self, views: Views, find: Callable[[Frames], Iterable[Poses]]) -> Poses:
+        """`find` each frame's poses in every batch, and keep the rows that are found, best first."""
         parts = []
-        with torch.inference_mode():
+        with self.computing(torch.inference_mode):
             for frames in self.batches(views, "detecting"):
-                for frame in frames.each():
-                    poses = find(frame)
-                    index = torch.full((len(poses),), frame.rows[0], device=self.device)
+                for row, poses in zip(frames.rows, find(frames), strict=True):
+                    index = torch.full((len(poses),), row, device=self.device)
                     parts.append(poses.replace(image_index=index))
         poses = Poses.cat(parts).judged(self.min_score)
         poses = poses[poses.column("found")]

@@ -14,7 +14,7 @@ from posetorch.depth.triangulation import weighted_depth
 from posetorch.features.projection import random_projection
 from posetorch.features.wavelets import wavelet_features
 from posetorch.grasp.locating import chamfer, edge_map, hausdorff, hough, segment
-from posetorch.localizer.gaussian import fit_gaussian, gaussian_log_density
+from posetorch.localizer.model.gaussian import fit_gaussian, gaussian_log_density
 from posetorch.search.grid import grid_search
 from posetorch.search.levenberg import levenberg_marquardt, normal_equations
 from posetorch.search.simplex import simplex

@@ -108,15 +108,15 @@ class EstimatorModule(LightningModule):
     def on_test_epoch_start(self) -> None:
         self._begin()
 
-    @torch.no_grad()
     def training_step(self, batch: Batch, *_: Any) -> None:
         plan = self.plan(batch.views)
         frames = self.estimator.batches(batch.views, "fitting", batch.rows)
-        self._hold(batch, join(self.estimator.reduce(f, plan) for f in frames))
+        with self.estimator.computing():
+            self._hold(batch, join(self.estimator.reduce(f, plan) for f in frames))
 
-    @torch.no_grad()
     def on_train_epoch_end(self) -> None:
-        state = self.estimator.solve(self._gathered(), self._views, self.plan(self._views))
+        with self.estimator.computing():
+            state = self.estimator.solve(self._gathered(), self._views, self.plan(self._views))
         self.estimator.remember(state)
         self._planned = None
         self.seconds = time.perf_counter() - self._started

@@ -1,7 +1,9 @@
 import os
+from contextlib import nullcontext
 from functools import cache
 
 import pytest
+import standin
 import torch
 
 import posetorch as pt
@@ -11,12 +13,15 @@ from posetorch.datasets import axle, parts
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+
+DEVICES = ["cpu", "standin", *["cuda"] * torch.cuda.is_available()]
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
+@pytest.fixture(params=DEVICES)
 def device(request):
-    return request.param
+    """The CPU, a stand-in that is as strict as CUDA, and CUDA where there is one."""
+    with standin.device() if request.param == "standin" else nullcontext():
+        yield request.param
 
 
 @pytest.fixture(autouse=True)

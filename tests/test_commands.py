@@ -6,6 +6,7 @@ import json
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from hydra import compose, initialize_config_module
 from pytorch_lightning import Trainer
 
 import posetorch as pt
+from posetorch.app.models import pick_device
 from posetorch.app.models import new_model
 from posetorch.datasets import axle, parts
 from posetorch.lightning import EstimatorModule, ViewsDataModule
@@ -58,7 +60,16 @@ def test_demo(cli):
     assert Path("d/report.html").read_text("utf-8").count("data:image/png") > 20
 
 
-def test_fit_predict_and_eval_with_awkward_paths(cli, folder, device):
+def _standin_for_auto(pick, name):
+    return torch.device("standin") if name == "auto" else pick(name)
+
+
+def test_fit_predict_and_eval_with_awkward_paths(cli, folder, device, monkeypatch):
+    if device == "standin":  # Lightning has no such accelerator, so it only predicts there.
+        monkeypatch.setattr(
+            "posetorch.app.models.pick_device", partial(_standin_for_auto, pick_device)
+        )
+        device = "cpu"
     data = folder.rename(folder.with_name("my duck, [é]=${x}"))
     assert cli("fit", f"data.path={data}", "out=a, b.safetensors", f"device={device}")[0] == 0
     (data / "images" / "Thumbs.db").write_text("stray")
@@ -74,7 +85,12 @@ def test_fit_predict_and_eval_with_awkward_paths(cli, folder, device):
     listing.write_text(
         listing.read_text().replace("000007.png", "=1+1<b>.PNG").replace(",35,", ",90,")
     )
-    assert cli("eval", "weights=a, b.safetensors", f"data.path={data}", "out=run")[0] == 0
+    assert (
+        cli("eval", "weights=a, b.safetensors", f"data.path={data}", "out=run", f"device={device}")[
+            0
+        ]
+        == 0
+    )
     page = Path("run/report.html").read_text("utf-8")
     assert metrics("run")["count"] == 54 and "=1+1&lt;b&gt;" in page and "1<b>" not in page
 

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 import torch
 from scipy import ndimage, stats
+from scipy.spatial.transform import Rotation
 
 import posetorch as pt
 from posetorch import functional
-from posetorch.bases.directions import Kernels, Polynomial, direction
+from posetorch.bases.directions import direction
+from posetorch.datasets.varied import VariedPart
 from posetorch.features.filters import gaussian_blur
 
 
@@ -36,14 +38,10 @@ def test_cell_i_is_centred_on_8i_plus_3_5(taps):
     torch.testing.assert_close(cells, 8 * torch.arange(8, 24) + 3.5, atol=1e-3, rtol=0)
 
 
-def test_bases_have_the_slopes_of_their_values():
-    tilts, chart = torch.rand(30, 2, dtype=torch.float64) * 60 - 30, torch.zeros(30).long()
-    for basis in (Polynomial.over(tilts, 21), Kernels(direction(tilts) * 30, chart)):
-        steps = 1e-6 * torch.eye(2)
-        want = [(basis(tilts + s, chart) - basis(tilts - s, chart)) / (2 * s.sum()) for s in steps]
-        torch.testing.assert_close(
-            basis(tilts, chart, True)[:, 1:], torch.cat(want, 1), atol=1e-6, rtol=0
-        )
+def test_a_direction_is_the_last_row_of_its_rotation():
+    tilts = (torch.rand(30, 2) - 0.5) * torch.tensor([180, 360])
+    want = Rotation.from_euler("XY", tilts, degrees=True).as_matrix()[:, 2]
+    np.testing.assert_allclose(direction(tilts), want, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -81,6 +79,27 @@ def test_colour_and_depth_never_fail(name, part, localizer):
         assert got["fail_percent"] == 0
         assert max(got["translation_mean"], got["roll_mean"]) < 0.2 * slack
         assert got["external_mean"] < 0.45 * slack  # From 300 views; the full set has 768.
+
+
+@pytest.mark.parametrize("seed", range(20, 25))
+def test_varied_parts_under_a_sensors_noise(seed):
+    part = VariedPart.of(seed)
+    model, test = pt.Localizer().fit(part.train(12)), part.test(4)
+    noisy, color = (
+        pt.evaluate(model.predict(views), test.poses, part.symmetry)
+        for views in (test, test.images)
+    )
+    assert noisy["fail_percent"] == 0 and noisy["translation_mean"] < 0.2
+    assert noisy["external_mean"] < color["external_mean"]
+
+
+def test_an_outline_looks_the_same_before_any_wall(part, localizer):
+    test = part("c").split("test")[::3]
+    near, far = (
+        localizer("c").predict(test.images, test.depth.where(test.masks, z)) for z in (1100, 3000)
+    )
+    got = pt.evaluate(near, far)
+    assert max(got["translation_max"], got["rotation_max"]) < 0.01
 
 
 def test_a_model_with_optional_depth_does_without(part, localizer):
@@ -190,15 +209,6 @@ def test_bad_use_names_the_cause(part, localizer):
             call()
 
 
-@pytest.mark.parametrize("size", [(50, 101), (39, 39), (39, 23), (3, 5)])
-def test_tiled_correlation_matches_a_convolution(size, localizer, device):
-    templates = copy.deepcopy(localizer("b")).to(device).state.templates
-    planes = torch.randn(2, templates.kernels.shape[1], *size)
-    reach = templates.kernels.shape[-1] // 2
-    want = torch.nn.functional.conv2d(planes, templates.kernels.cpu(), padding=reach)
-    torch.testing.assert_close(templates.slide(planes.to(device)).cpu(), want, atol=1e-4, rtol=0)
-
-
 @pytest.mark.parametrize("shape", [(2, 3, 20, 31), (2, 1, 101, 40), (2, 5, 33, 120)])
 @pytest.mark.parametrize("stride", [1, 2])
 def test_the_blur_matches_scipy(shape, stride, device):
@@ -206,28 +216,6 @@ def test_the_blur_matches_scipy(shape, stride, device):
     want = ndimage.gaussian_filter(planes, 1.5, mode="nearest", radius=4, axes=(2, 3))
     got = gaussian_blur(planes.to(device), 1.5, stride).cpu()
     np.testing.assert_allclose(got, want[..., ::stride, ::stride], atol=1e-5)
-
-
-def test_the_background_is_a_density(part):
-    model = pt.Localizer(channels=["gray", "edges"]).fit(part("a").split("train")[::4])
-    search = model.searcher(next(part("a")[:1].batches()), None)
-    everywhere = torch.cartesian_prod(*[torch.arange(-48.0, 48, 2)] * 3).T[None, None]
-    logs = search.background(-1).log_density(everywhere, torch.ones_like(everywhere))
-    assert float(logs.exp().sum()) * 2**3 == pytest.approx((2 * np.pi) ** 1.5, rel=0.01)
-
-
-def test_the_normal_equations_have_the_costs_gradient(part, localizer, monkeypatch):
-    monkeypatch.setattr("posetorch.localizer.matching._NUDGE", 1e-7)
-    model, view = copy.deepcopy(localizer("a")).double(), part("a").split("test")[7]
-    search = model.searcher(next(view.batches()), None)
-    pose = model.state.placement.inward(view.poses).double()[None]
-    pose += torch.tensor([1.5, -1.5, 2, 3, -3, 0.02])
-    match = search.match(0, model.state.guesses(pose), free=6)
-    steps = 1e-7 * torch.eye(6).double()
-    costs = [match.costs(pose[:, :, None] + side * steps)[0, 0] for side in (1, -1)]
-    want = (costs[0] - costs[1]) / (2 * steps.diagonal())
-    torch.testing.assert_close(match.quadratic()[1][0], want, rtol=1e-3, atol=1e-3)
-    torch.testing.assert_close(match.quadratic(pose), match.quadratic())
 
 
 def test_work_is_cut_to_the_budget_without_changing_the_poses(part, localizer):

@@ -1,6 +1,9 @@
 """Model files: exact round trips, damage, and the files of earlier releases."""
 
+import copy
+import inspect
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,14 +11,31 @@ import safetensors.torch
 import torch
 
 import posetorch as pt
+from posetorch.core import records
 from posetorch.io.weights import read_weights, write_weights
 
 FIXTURES = Path(__file__).parent / "fixtures"
-RELEASED = sorted(file.stem for file in FIXTURES.glob("*.safetensors"))
+RELEASED = sorted(
+    str(file.relative_to(FIXTURES).with_suffix("")) for file in FIXTURES.rglob("*.safetensors")
+)
 
 
 def same(first, second):
     torch.testing.assert_close(first.columns, second.columns, rtol=0, atol=0, equal_nan=True)
+
+
+def assert_holds(node, tensors, earlier, earlier_tensors):
+    """Whatever the `earlier` description has, `node` has too."""
+    if isinstance(earlier, dict) and "tensor" in earlier:
+        assert torch.equal(tensors[node["tensor"]], earlier_tensors[earlier["tensor"]])
+    elif isinstance(earlier, dict):
+        for key, item in earlier.items():
+            assert_holds(node.get(key), tensors, item, earlier_tensors)
+    elif isinstance(earlier, list):
+        for ours, item in zip(node, earlier, strict=True):
+            assert_holds(ours, tensors, item, earlier_tensors)
+    else:
+        assert node == earlier
 
 
 def test_every_estimator_has_a_released_file():
@@ -26,19 +46,19 @@ def test_every_estimator_has_a_released_file():
 @pytest.mark.parametrize("name", RELEASED)
 def test_a_released_file_opens_and_predicts_as_it_did(name, device, tmp_path):
     model, image = pt.load(FIXTURES / f"{name}.safetensors"), FIXTURES / f"{name}.png"
-    before = model.predict(image)
+    depth = file if (file := FIXTURES / f"{name}-depth.png").exists() else None
+    before = model.predict(image, depth)
     for column, want in json.loads((FIXTURES / f"{name}.json").read_text()).items():
         # So small a localiser has a flat minimum in tilt, where any search ends a little apart.
         slack = 0.25 if name == "localizer" and column in ("pitch", "yaw") else 0.05
         assert before.column(column).tolist() == pytest.approx(want, abs=slack)
-    assert pt.evaluate(model.to(device).predict(image), before)["rotation_max"] < 0.05
+    assert pt.evaluate(model.to(device).predict(image, depth), before)["rotation_max"] < 0.05
     model.save(tmp_path / "again.safetensors")
-    same(pt.load(tmp_path / "again.safetensors").predict(image), before)
+    same(pt.load(tmp_path / "again.safetensors").predict(image, depth), before)
     released, again = map(
         read_weights, (FIXTURES / f"{name}.safetensors", tmp_path / "again.safetensors")
     )
-    assert again[0] == released[0]
-    torch.testing.assert_close(again[1], released[1], rtol=0, atol=0)
+    assert_holds(*again, *released)
 
 
 def test_round_trips_are_bit_exact(part, localizer, tmp_path):
@@ -66,10 +86,49 @@ def test_a_bad_file_names_the_cause(damage, message, tmp_path):
         pt.load(tmp_path / "m")
 
 
-@pytest.mark.parametrize("origin", ["class", "user_class"])
+@pytest.mark.parametrize("origin", ["kind", "user_class"])
 def test_only_our_own_classes_are_instantiated(origin, tmp_path):
     description, tensors = read_weights(FIXTURES / "bilinear.safetensors")
-    description["estimator"] = {origin: "pathlib.Path", "arguments": {}}
+    description["estimator"] = {origin: "pathlib.Path", "fields": {}}
     write_weights(tmp_path / "m", description, tensors)
     with pytest.raises(pt.InputError, match="not part of posetorch"):
         pt.load(tmp_path / "m")
+
+
+def test_every_released_kind_and_field_is_still_read():
+    released = json.loads((FIXTURES / "format-2" / "schema.json").read_text())
+    pt.load(FIXTURES / "bilinear.safetensors")  # Loading imports every kind.
+    assert released.keys() == records.KINDS.keys(), "add each new kind to the schema"
+    for kind, names in released.items():
+        fields = records.fields(records.KINDS[kind])
+        assert set(names) <= fields.keys()
+        assert all(fields[name] is not inspect.Parameter.empty for name in fields.keys() - names)
+
+
+def test_a_file_does_not_depend_on_class_names(localizer, tmp_path, monkeypatch):
+    localizer("b").save(tmp_path / "before")
+    for index, cls in enumerate(records.KINDS.values()):
+        monkeypatch.setattr(cls, "__name__", f"Renamed{index}")
+    pt.load(tmp_path / "before").save(tmp_path / "after")
+    assert read_weights(tmp_path / "after")[0] == read_weights(tmp_path / "before")[0]
+
+
+def test_a_section_from_a_later_release_is_named_and_never_dropped(localizer, tmp_path):
+    localizer("b").save(tmp_path / "m")
+    description, tensors = read_weights(tmp_path / "m")
+    assert "relative_depth" not in description["state"]["fields"]["levels"][0]["fields"]
+    description["state"]["fields"]["hologram"] = 1
+    write_weights(tmp_path / "m", description, tensors)
+    with pytest.raises(pt.InputError, match=r"'hologram'.*upgrade"):
+        pt.load(tmp_path / "m")
+
+
+def test_a_model_keeps_its_own_constants(part, localizer, tmp_path):
+    model, test = copy.deepcopy(localizer("b")), part("b").split("test")[:2]
+    tuning = model.state.tuning
+    model.remember(
+        replace(model.state, tuning=replace(tuning, refining=replace(tuning.refining, light=1.0)))
+    )
+    model.save(tmp_path / "m")
+    same(pt.load(tmp_path / "m").predict(test), model.predict(test))
+    assert not torch.equal(model.predict(test).yaw, localizer("b").predict(test).yaw)

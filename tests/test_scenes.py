@@ -1,5 +1,6 @@
 """The localiser in clutter, from CAD files, and with a camera."""
 
+import copy
 import json
 
 import pytest
@@ -60,11 +61,13 @@ def test_a_part_cut_by_the_border(localizer):
     assert pt.evaluate(localizer("a").predict(cut), view.poses)["fail_percent"] == 0
 
 
-def test_scales_rolls_and_boxes(part):
-    model = pt.Localizer(scales=(0.7, 1.3), rolls=(-90, 90)).fit(part("b").split("train"))
+def test_scales_rolls_and_boxes(part, device):
+    model = (
+        pt.Localizer(scales=(0.7, 1.3), rolls=(-90, 90)).to(device).fit(part("b").split("train"))
+    )
     for scale in (0.72, 1.28):
         views = cluttered("b", scale=scale)
-        poses, inside = model.predict(views), views.poses.roll.abs() < 85
+        poses, inside = model.predict(views).to("cpu"), views.poses.roll.abs() < 85
         assert pt.evaluate(poses[inside], views.poses[inside])["fail_percent"] == 0
         assert poses.scale[inside].tolist() == pytest.approx([scale] * int(inside.sum()), rel=0.02)
         assert not (poses.roll.abs() > 95).any()
@@ -74,10 +77,10 @@ def test_scales_rolls_and_boxes(part):
     assert model.predict(frame, boxes=[box]).x.item() == pytest.approx(pair.poses.x[1] + 256, abs=1)
 
 
-def test_detect_finds_each_instance_once(localizer):
+def test_detect_finds_each_instance_once(localizer, device):
     views = cluttered("a")[:3]
     frames = [scenes.clutter(1, SIZE)[0], torch.cat([*views.images], dim=2)]
-    found = localizer("a").detect(frames)
+    found = copy.deepcopy(localizer("a")).to(device).detect(frames).to("cpu")
     assert found.image_index.tolist() == [1, 1, 1] and (found.score.diff() <= 0).all()
     truth = views.poses.replace(x=views.poses.x + 256 * torch.arange(3))
     assert pt.evaluate(found[found.x.argsort()], truth)["fail_percent"] == 0
@@ -121,11 +124,12 @@ def metric(request):
     return mesh, model, frames, perspective.transform(rotation, translation)
 
 
-def test_metric_poses_in_the_meshs_own_frame(metric):
+def test_metric_poses_in_the_meshs_own_frame(metric, device):
     mesh, model, frames, truth = metric
+    model = copy.deepcopy(model).to(device)
     points = torch.nn.functional.pad(mesh.vertices, (0, 1), value=1.0).T
     for depth, millimetres in ((None, 12), (frames.depth, 3)):
-        poses = model.predict(frames.images, depth, CAMERA)
+        poses = model.predict(frames.images, depth, CAMERA).to("cpu")
         assert ((poses.matrix - truth) @ points).norm(dim=1).max() < millimetres
         assert rotations.geodesic(poses.matrix[:, :3, :3], truth[:, :3, :3]).max() < 2.5
         torch.testing.assert_close(poses.z, poses.matrix[:, 2, 3])

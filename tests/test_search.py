@@ -60,9 +60,21 @@ def test_a_tolerance_ends_each_search_by_itself(device):
         return functional.levenberg_marquardt(counted, rows, steps=200, tolerance=tolerance)
 
     together = search(start)
-    assert together.converged.all() and (len(calls) < 150 or start.is_cuda)
+    assert together.converged.all() and (len(calls) < 150 or not start.is_cpu)
     torch.testing.assert_close(together.x, torch.ones_like(start), atol=1e-3, rtol=0)
     torch.testing.assert_close(together.x, torch.cat([search(row).x for row in start.split(1)]))
+
+
+@pytest.mark.parametrize("tolerance", [None, torch.full((2,), 1e-3)])
+@pytest.mark.parametrize("poisoned", range(3))
+def test_nan_is_not_converged(poisoned, tolerance):
+    def f(points):
+        parts = list(rosenbrock(points))
+        parts[poisoned][1] = torch.nan
+        return parts
+
+    found = functional.levenberg_marquardt(f, torch.ones(2, 2), tolerance=tolerance)
+    assert found.converged.tolist() == [True, False] and found.x.isfinite().all()
 
 
 def test_levenberg_marquardt_slides_along_a_bound():

@@ -66,7 +66,7 @@ def _localizer(model: Localizer, example: Views) -> dict[str, bytes]:
     if not guess.column("found").item():
         return {}
     inner, steps = model.state.placement.inward(guess), torch.linspace(-1, 1, 21)
-    search = model.searcher(next(example.batches()), None)
+    search = model.search_of(next(example.batches()), None)
     figure, charts = plots.panels(2)
     planes = (
         (0, 1, "x (px)", "y (px)", model.state.radius / 4),
@@ -75,8 +75,7 @@ def _localizer(model: Localizer, example: Views) -> dict[str, bytes]:
     for chart, (across, down, x_name, y_name, reach) in zip(charts, planes, strict=True):
         poses = inner[None].repeat(1, len(steps) ** 2, 1)
         poses[0, :, [down, across]] += reach * torch.cartesian_prod(steps, steps)
-        runs = search.part.guesses(poses).split(len(steps))
-        values = torch.cat([search.log_likelihood(-1, search.match(-1, run)) for run in runs])
+        values = search.log_likelihood(poses).view(len(steps), -1)
         chart.contourf(
             steps * reach, steps * reach, values.clamp_min(values.median() - 3 * values.std()), 20
         )

@@ -5,41 +5,30 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from posetorch.bases.regression import ridge, spread_out
-from posetorch.core.constants import constant
+from posetorch.core.constants import like
 from posetorch.core.errors import InputError
 from posetorch.core.records import Record
 
 _RADIAN = math.pi / 180
-
-
-def _factors() -> Tensor:
-    """(3, 3, 3, 2): the size, rate and phase of the two sines that make each entry below."""
-    sin, cos, one = (1, _RADIAN, 0), (1, _RADIAN, math.pi / 2), (1, 0, math.pi / 2)
-    minus_sin = (-1, _RADIAN, 0)
-    factors = torch.tensor([[cos, minus_sin], [sin, one], [cos, cos]], dtype=torch.float64)
-    rows = factors.repeat(3, 1, 1, 1)
-    for angle in range(2):
-        size, rate, phase = rows[1 + angle, :, angle].unbind(-1)
-        size *= rate
-        phase += math.pi / 2
-    return rows.movedim(-1, 0)
-
-
-def _with_slopes(tilt: Tensor) -> Tensor:
-    """(..., 3, 3) the `direction`, and its slopes per degree of pitch and of yaw."""
-    size, rate, phase = constant(tilt, _factors)
-    return (phase.addcmul(rate, tilt[..., None, None, :]).sin() * size).prod(dim=-1)
+_SLIGHT = 1e-7  # A bump under this adds no more than rounding does.
+_NEGLIGIBLE = 1e-13  # Far bumps become 0, since a CPU is slow on denormal numbers.
 
 
 def direction(tilt: Tensor) -> Tensor:
-    """The camera's z axis (..., 3) in the object's frame, at (pitch, yaw) (..., 2)."""
-    return _with_slopes(tilt)[..., 0, :]
+    """The camera's z axis (..., 3) in the object's frame, at (pitch, yaw) (..., 2).
+
+    It is (-cos pitch sin yaw, sin pitch, cos pitch cos yaw), as products of two sines.
+    """
+    rates = like(tilt, (_RADIAN, -_RADIAN), (_RADIAN, 0), (_RADIAN, _RADIAN))
+    phases = like(tilt, (math.pi / 2, 0), (0, math.pi / 2), (math.pi / 2, math.pi / 2))
+    return phases.addcmul(rates, tilt[..., None, :]).sin().prod(dim=-1)
 
 
 @dataclass
-class Polynomial(Record):
+class Polynomial(Record, kind="basis.polynomial"):
     """The first L monomials of (pitch, yaw) by degree; 21 reach degree 5.
 
     Attributes:
@@ -70,19 +59,18 @@ class Polynomial(Record):
         reach = ((high - low) / 2).clamp_min(1)
         return cls((low + high) / 2, reach, tilts.new_tensor(powers))
 
-    def __call__(self, tilt: Tensor, chart: Tensor, slopes: bool = False) -> Tensor:
-        """(..., 1, L) values, or (..., 3, L) with their slopes per degree."""
-        unit = ((tilt - self.middle) / self.reach)[..., None, :]
-        terms = unit**self.powers
-        rows = [terms[..., 0] * terms[..., 1]]
-        if slopes:
-            rises = self.powers * unit ** (self.powers - 1).clamp_min(0) / self.reach
-            rows += [rises[..., 0] * terms[..., 1], rises[..., 1] * terms[..., 0]]
-        return torch.stack(rows, dim=-2)
+    def __call__(self, tilt: Tensor, chart: Tensor | None = None) -> Tensor:
+        """(..., L) at `tilt` (..., 2)."""
+        terms = ((tilt - self.middle) / self.reach)[..., None, :] ** self.powers
+        return terms[..., 0] * terms[..., 1]
+
+    def active(self) -> int:
+        """How many of the functions matter at any one tilt."""
+        return len(self.powers)
 
 
 @dataclass
-class Kernels(Record):
+class Kernels(Record, kind="basis.kernels"):
     """Gaussian bumps on the sphere, scaled to sum to 1 within each chart.
 
     Attributes:
@@ -93,16 +81,20 @@ class Kernels(Record):
     centres: Tensor
     charts: Tensor
 
-    def __call__(self, tilt: Tensor, chart: Tensor, slopes: bool = False) -> Tensor:
-        """(..., 1, L) values, or (..., 3, L) with their slopes per degree."""
-        products = _with_slopes(tilt).narrow(-2, 0, 3 if slopes else 1) @ self.centres.T
-        nearness, rises = products.tensor_split([1], dim=-2)
-        nearness = nearness.masked_fill(chart[..., None, None] != self.charts, -1e9)
-        # The floor keeps far bumps out of the denormal range, which is slow.
-        values = nearness.log_softmax(dim=-1).clamp_min(-30).exp()
-        if not slopes:
-            return values
-        return torch.cat([values, values * (rises - rises @ values.mT)], dim=-2)
+    def __call__(self, tilt: Tensor, chart: Tensor | None = None) -> Tensor:
+        """(..., L) at `tilt` (..., 2), in its `chart` (...) if there are several."""
+        nearness = direction(tilt) @ self.centres.T
+        if chart is not None:
+            nearness = nearness.masked_fill_(chart[..., None] != self.charts, -torch.inf)
+        bumps = nearness.softmax(dim=-1)
+        return functional.hardshrink(bumps, _NEGLIGIBLE) if bumps.is_cpu else bumps
+
+    def active(self) -> int:
+        """How many of the bumps matter at any one tilt."""
+        centres, charts = self.centres.cpu(), self.charts.cpu()
+        nearness = functional.normalize(centres, dim=1) @ centres.T
+        bumps = nearness.masked_fill_(charts[:, None] != charts, -torch.inf).softmax(dim=1)
+        return int((bumps > _SLIGHT).sum(dim=1).max())
 
 
 Basis = Polynomial | Kernels
@@ -130,7 +122,7 @@ def tune_kernels(
     trials = []
     for width in (0.7, 1.0, 1.5):
         basis = Kernels(centres / (width * usual) ** 2, charts[rows])
-        design = basis(tilts, charts)[:, 0]
+        design = basis(tilts, charts)
         for share in (3e-4, 1e-2) if exact else (3e-4, 1e-2, 0.1):
             penalty = share * float(design.square().sum()) / len(rows)
             error = ridge(design, centred, penalty)[1].norm(dim=1).mean()

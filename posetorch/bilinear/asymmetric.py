@@ -29,7 +29,7 @@ def _slow_gains(factors: Tensor, periodic: bool) -> Tensor:
     return factors.T @ (waves[..., None] * factors)
 
 
-class AsymmetricBilinear(CropEstimator):
+class AsymmetricBilinear(CropEstimator, kind="asymmetric_bilinear"):
     """`Bilinear` under a changing style, such as the light.
 
     Each style has its own linear map from a content vector, which is a smooth
@@ -114,7 +114,6 @@ class AsymmetricBilinear(CropEstimator):
         lattice = Lattice.of(plan.spans, values, W, A, B)
         return Fit(lattice, mean, whiten, misfits)
 
-    @torch.no_grad()
     def adapt(self, images: Any, depth: Any = None, *, bgr: bool = False) -> Self:
         """Learn one more style from unlabelled images of the part, all in that style.
 
@@ -128,8 +127,9 @@ class AsymmetricBilinear(CropEstimator):
         heads = list(self.state)
         for index, head in enumerate(heads):
             if views.depth_kind or head is heads[-1]:
-                z = [head.encode(frames) for frames in self.batches(views, "adapting")]
-                heads[index] = self._with_style_of(head, torch.cat(z))
+                with self.computing():
+                    z = [head.encode(frames) for frames in self.batches(views, "adapting")]
+                    heads[index] = self._with_style_of(head, torch.cat(z))
         self.remember(heads)
         return self
 

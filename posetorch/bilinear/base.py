@@ -23,7 +23,7 @@ from posetorch.geometry.spans import Span
 
 
 @dataclass
-class Head(Record):
+class Head(Record, kind="bilinear.head"):
     """A fitted model over one set of channels.
 
     Attributes:

@@ -13,7 +13,7 @@ from posetorch.features.filters import shrink
 
 
 @dataclass
-class Thumbnails(Record):
+class Thumbnails(Record, kind="bilinear.thumbnails"):
     """How crops are shrunk.
 
     Attributes:

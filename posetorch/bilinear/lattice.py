@@ -24,7 +24,7 @@ def _with_slope(table: Tensor, periodic: bool) -> Tensor:
 
 
 @dataclass
-class Lattice(Record):
+class Lattice(Record, kind="bilinear.lattice"):
     """The model's observation at node (p, y) in style s is A[p] W[s] B[y].
 
     With one pose column, A has a single row.

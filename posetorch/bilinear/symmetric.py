@@ -18,7 +18,7 @@ PAPER_BETA = 2.0
 _IDENTIFIED_RANKS = (6, 8)  # Algorithm II is unstable with many more.
 
 
-class Bilinear(CropEstimator):
+class Bilinear(CropEstimator, kind="bilinear"):
     """One or two pose columns of a centred crop, as the factors of a bilinear model.
 
     Args:

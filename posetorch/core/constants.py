@@ -1,24 +1,23 @@
 """Small tensors that are made, and copied to their device, only once."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-HELD: dict[Hashable, Tensor] = {}
-_MOST = 1024
+
+@lru_cache(maxsize=2048)
+def _held(make: Callable[..., Tensor], arguments: Any, device: Any, dtype: Any) -> Tensor:
+    with torch.inference_mode(False):  # So that gradients can pass through it.
+        made = make(*arguments)
+        return made.to(device, dtype if made.is_floating_point() else None, non_blocking=True)
 
 
 def constant(like: Tensor, make: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    """`make(*arguments)` on the device and in the dtype of `like`. Do not write to it."""
-    key = (make, arguments, like.device, like.dtype)
-    if (held := HELD.get(key)) is None:
-        if len(HELD) >= _MOST:
-            HELD.clear()
-        with torch.inference_mode(False):
-            held = HELD[key] = make(*arguments).to(like.device, like.dtype)
-    return held
+    """`make(*arguments)` on the device of `like`, with floats in its dtype. Do not write to it."""
+    return _held(make, arguments, like.device, like.dtype)
 
 
 def _listed(*values: Any) -> Tensor:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from posetorch.core import constants
 from posetorch.core.errors import InputError
 
 
@@ -36,16 +37,29 @@ def principal_axes(matrix: Tensor, rank: int | None = None) -> tuple[Tensor, Ten
     return energy.clamp_min(0).sqrt().to(matrix.dtype), vectors.to(matrix.dtype)
 
 
-def solve_positive(matrix: Tensor, vector: Tensor, damping: Tensor | float = 0.0) -> Tensor:
-    """Solve (..., d, d) x = (..., d) for positive semi-definite matrices.
+def ridged(matrix: Tensor, damping: Tensor, held: Tensor | None = None) -> Tensor:
+    """Positive semi-definite matrices (..., d, d), made safe to solve with.
 
-    The diagonal is first raised by the share `damping` (..., 1) of itself. A ridge at the
-    level of rounding keeps a singular system finite, so that one degenerate sample spares
-    the rest. Nothing waits for the device.
+    A ridge at the level of underflow keeps a singular system finite, so that one degenerate
+    sample spares the rest.
+
+    Args:
+        damping: (..., 1) the share of itself that the diagonal is raised by.
+        held: (..., d) bool, the unknowns that are to come out as 0.
     """
     precision = torch.finfo(matrix.dtype)
-    ridged = matrix.clone()
-    ridged.diagonal(dim1=-2, dim2=-1).mul_(damping + (1 + 4 * precision.eps)).add_(
-        precision.tiny**0.5
+    ridge = constants.like(matrix, precision.tiny**0.5)
+    if held is not None:
+        ridge = constants.like(matrix, precision.max**0.5).where(held, ridge)
+    rise = ridge.addcmul(matrix.diagonal(dim1=-2, dim2=-1), damping)
+    return matrix.addcmul(constants.constant(matrix, torch.eye, matrix.shape[-1]), rise[..., None])
+
+
+def solve_positive(matrix: Tensor, vector: Tensor) -> Tensor:
+    """Solve (..., d, d) x = (..., d) for positive semi-definite matrices, without waiting."""
+    rounding = constants.like(matrix, 4 * torch.finfo(matrix.dtype).eps)
+    return (
+        torch.linalg.solve_ex(ridged(matrix, rounding), vector[..., None])
+        .result[..., 0]
+        .nan_to_num()
     )
-    return torch.linalg.solve_ex(ridged, vector[..., None]).result[..., 0].nan_to_num()

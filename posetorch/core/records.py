@@ -2,43 +2,54 @@
 
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from torch import Tensor
 
 from posetorch.core.errors import InputError
 
-_OWN: dict[str, type] = {}
+KINDS: dict[str, type["Record"]] = {}
 
 
 class Record:
     """An object that is rebuilt by calling its class with its arguments.
 
-    It keeps each constructor argument in an attribute of the same name. The names
-    of our own subclasses and of their arguments are part of the model file format.
+    It keeps each constructor argument in an attribute of the same name. Our own records
+    declare a `kind`, which stands for the class in a model file. An argument that
+    defaults to None is an optional section: a file has it only where it is set.
     """
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, kind: str | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if cls.__module__.startswith("posetorch."):
-            _OWN[cls.__name__] = cls
+        if kind is not None:
+            KINDS[kind] = cls
 
     def arguments(self) -> dict[str, Any]:
         """The constructor's arguments, with those that it passes on to its base."""
-        names: list[str] = []
-        for cls in type(self).__mro__:
-            if not issubclass(cls, Record) or "__init__" not in vars(cls):
-                continue
-            listed = list(inspect.signature(cls).parameters.values())
-            names += [p.name for p in listed if p.kind is not p.VAR_KEYWORD]
-            if all(p.kind is not p.VAR_KEYWORD for p in listed):
-                break
+        names = fields(type(self))
         if missing := [name for name in names if not hasattr(self, name)]:
             raise InputError(
                 f"{type(self).__name__} cannot be saved: keep its argument"
                 f" {missing[0]!r} in self.{missing[0]}"
             )
         return {name: getattr(self, name) for name in names}
+
+
+@cache
+def fields(record: type) -> dict[str, Any]:
+    """The name and the default of each of a `Record` class's arguments."""
+    found: dict[str, Any] = {}
+    for cls in record.__mro__:
+        if not issubclass(cls, Record) or "__init__" not in vars(cls):
+            continue
+        listed = list(inspect.signature(cls).parameters.values())
+        for parameter in listed:
+            if parameter.kind is not parameter.VAR_KEYWORD:
+                found.setdefault(parameter.name, parameter.default)
+        if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in listed):
+            break
+    return found
 
 
 def pack(value: Any, tensors: dict[str, Tensor], classes: set[type], path: str) -> Any:
@@ -51,10 +62,12 @@ def pack(value: Any, tensors: dict[str, Tensor], classes: set[type], path: str) 
         tensors[path] = value
         return {"tensor": path}
     if isinstance(value, Record):
-        cls = type(value)
+        cls: type = type(value)
         classes.add(cls)
-        origin = "class" if _OWN.get(cls.__name__) is cls else "user_class"
-        return {origin: cls.__name__, "arguments": each(value.arguments().items())}
+        given, defaults = value.arguments().items(), fields(cls)
+        present = each((k, v) for k, v in given if v is not None or defaults[k] is not None)
+        kind = next((kind for kind, own in KINDS.items() if own is cls), None)
+        return ({"kind": kind} if kind else {"user_class": cls.__name__}) | {"fields": present}
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, Mapping):
@@ -70,7 +83,7 @@ def pack(value: Any, tensors: dict[str, Tensor], classes: set[type], path: str) 
 
 def unpack(node: Any, tensors: Mapping[str, Any], classes: Iterable[type]) -> Any:
     """Undo `pack`. Only our own records and those in `classes` are instantiated."""
-    known = {"class": _OWN, "user_class": {cls.__name__: cls for cls in classes}}
+    named = {cls.__name__: cls for cls in classes}
 
     def build(node: Any) -> Any:
         if isinstance(node, list):
@@ -83,12 +96,24 @@ def unpack(node: Any, tensors: Mapping[str, Any], classes: Iterable[type]) -> An
             return tuple(build(node["tuple"]))
         if "mapping" in node:
             return {key: build(item) for key, item in node["mapping"].items()}
-        origin = "class" if "class" in node else "user_class"
-        if (name := node[origin]) not in known[origin]:
+        return _class_of(node, named)(**build({"mapping": node["fields"]}))
+
+    return build(node)
+
+
+def _class_of(node: Mapping[str, Any], named: Mapping[str, type]) -> type:
+    if "kind" not in node:
+        if (name := node["user_class"]) not in named:
             raise InputError(
                 f"the model needs the class {name}, which is not part of posetorch;"
                 f" name it in load(path, classes=[{name}])"
             )
-        return known[origin][name](**build({"mapping": node["arguments"]}))
-
-    return build(node)
+        return named[name]
+    cls: type | None = KINDS.get(node["kind"])
+    unknown = [node["kind"]] if cls is None else sorted(node["fields"].keys() - fields(cls).keys())
+    if cls is None or unknown:
+        raise InputError(
+            f"the model has a section {unknown[0]!r} that is not part of posetorch as"
+            " installed; upgrade posetorch"
+        )
+    return cls

@@ -68,7 +68,9 @@ def parse_boxes(boxes: Any, count: int) -> Tensor:
 
 def to_float(images: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """Pixels from 0 to 1."""
-    return images.to(dtype) / 255 if images.dtype == torch.uint8 else images.to(dtype)
+    if images.dtype != torch.uint8:
+        return images.to(dtype)
+    return images.to(dtype).div_(255)
 
 
 def to_bytes(images: Tensor) -> Tensor:

@@ -132,6 +132,11 @@ class Views:
         other._depth, other.depth_kind = checked._depth, checked.depth_kind
         return other
 
+    def first_depth(self) -> Tensor:
+        """(H, W) the first row's depth, on the device that it was given on."""
+        assert self._depth is not None
+        return self._depth.read(0)
+
     @cached_property
     def names(self) -> Sequence[str]:
         """What each image is called."""

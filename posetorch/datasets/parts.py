@@ -8,17 +8,11 @@ from posetorch.data.views import Views
 from posetorch.geometry import rotations
 from posetorch.render.mesh import Mesh
 from posetorch.render.renderer import render
-from posetorch.render.shapes import box, lathe
+from posetorch.render.shapes import box, peg
 
 BACKGROUND = 0.45
 _LIGHTS = ((-0.4, -0.3), (0.45, -0.2), (0.0, 0.45), (0.3, 0.25))  # The last is the test's.
 _AMBIENTS = (0.45, 0.55, 0.35, 0.4)
-
-
-def _peg(radius: float, height: float, color: object, x: float, y: float, z: float) -> Mesh:
-    """A cylinder that stands on the plane `z`, towards the camera."""
-    solid = lathe([(0, 0), (0, radius), (height, radius), (height, 0)], color, sides=24)
-    return solid.moved((x, y, z), rotations.about("y", torch.tensor(90.0)))
 
 
 def _textured() -> list[Mesh]:
@@ -28,12 +22,12 @@ def _textured() -> list[Mesh]:
     speckle = torch.rand(len(waves), 1, generator=random)
     colors = (0.65 + 0.35 * waves.sin()) * (0.3 + 0.7 * speckle)
     painted = Mesh(block.vertices, block.faces, colors, closed=True)
-    return [painted, _peg(11, 18, (0.95, 0.95, 0.9), 22, -10, -15)]
+    return [painted, peg(11, 18, (0.95, 0.95, 0.9), 22, -10, -15)]
 
 
 def _symmetric() -> list[Mesh]:
     red, green = (0.9, 0.3, 0.25), (0.2, 0.648, 0.294)  # Both have the luma 0.474.
-    parts = [box((104, 36, 18), (0.9, 0.9, 0.9)), _peg(8, 10, (0.15, 0.15, 0.15), 0, 0, -9)]
+    parts = [box((104, 36, 18), (0.9, 0.9, 0.9)), peg(8, 10, (0.15, 0.15, 0.15), 0, 0, -9)]
     for side, color in ((1, red), (-1, green)):
         parts.append(box((28, 46, 30), color).moved((34 * side, 7 * side, -3)))
     return parts
@@ -44,9 +38,9 @@ def _faint() -> list[Mesh]:
     return [
         box((96, 44, 20), gray).moved((0, 10, 0)),
         box((34, 30, 34), gray).moved((-31, -20, -5)),
-        _peg(12, 16, (0.6, 0.48, 0.5), 24, 10, -10),
-        _peg(5, 2, (0.3, 0.3, 0.3), -10, 20, -10),
-        _peg(5, 2, (0.3, 0.3, 0.3), -31, -22, -22),
+        peg(12, 16, (0.6, 0.48, 0.5), 24, 10, -10),
+        peg(5, 2, (0.3, 0.3, 0.3), -10, 20, -10),
+        peg(5, 2, (0.3, 0.3, 0.3), -31, -22, -22),
     ]
 
 
@@ -59,7 +53,7 @@ def part_mesh(name: str) -> Mesh:
 
 
 def sequence(
-    name: str,
+    name: str | Mesh,
     light: int,
     side: int,
     *,
@@ -67,9 +61,10 @@ def sequence(
     seed: int = 0,
     background: Tensor | float = BACKGROUND,
     scale: float = 1.0,
+    shine: float = 0.0,
     device: torch.device | str = "cpu",
 ) -> Views:
-    """`side` x `side` views within 30 degrees, each at a random roll and position.
+    """`side` x `side` views of a part within 30 degrees, at random rolls and positions.
 
     Light 0, 1 and 2 are for training and 3 for testing. It is fixed to the camera.
     """
@@ -82,13 +77,14 @@ def sequence(
     slant = 2.2 if name == "c" else 1.0
     zoom = scale * size / 256
     seen = render(
-        part_mesh(name),
+        name if isinstance(name, Mesh) else part_mesh(name),
         rotations.from_angles(pitch, yaw, roll).to(device),
         torch.stack([dx / scale, dy / scale, torch.full_like(dx, 1000)], dim=1),
         size=size,
         scale=zoom,
         light=(slant * _LIGHTS[light][0], slant * _LIGHTS[light][1], -1.0),
         ambient=_AMBIENTS[light],
+        shine=shine,
         background=background,
     )
     images = seen.images.cpu()

@@ -1,4 +1,4 @@
-"""Cluttered scenes around the built-in parts."""
+"""What surrounds a rendered part: clutter, occluders and a sensor's noise."""
 
 from typing import Any
 
@@ -48,3 +48,24 @@ def occluded(views: Views, covers: Tensor, share: float, seed: int = 0) -> Views
         depth = depth.masked_fill(front, float(depth[batch.masks].min()) - 30)
     columns: dict[str, Any] = {"masks": batch.masks & ~front} | views.poses.columns
     return Views(to_bytes(images), depth=depth, **columns)
+
+
+def sensed(views: Views, wall: float = 1100.0, seed: int = 0) -> Views:
+    """Rendered `views` as an RGB-D camera would give them, before a wall at `wall` mm.
+
+    Colour gets shot noise, of about two gray levels at mid-gray. Depth gets 1 mm of
+    noise, and is rounded to whole millimetres.
+    """
+    random = torch.Generator().manual_seed(seed)
+    images, depths, masks = [], [], []
+    for batch in views.batches():
+        assert batch.depth is not None and batch.masks is not None
+        light = to_float(batch.images)
+        images.append(
+            to_bytes(light + light.sqrt() * torch.randn(light.shape, generator=random) / 90)
+        )
+        depth = batch.depth.where(batch.depth > 0, wall)
+        depths.append((depth + torch.randn(depth.shape, generator=random)).round())
+        masks.append(batch.masks)
+    columns: dict[str, Any] = views.poses.columns | views.labels
+    return Views(torch.cat(images), depth=torch.cat(depths), masks=torch.cat(masks), **columns)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from posetorch.core import constants
 from posetorch.core.errors import InputError, choice, positive
 from posetorch.core.records import Record
 from posetorch.data.frames import Frames
@@ -43,7 +44,7 @@ class Channel(Record):
         return f"{type(self).__name__}({listed})"
 
 
-class Gray(Channel):
+class Gray(Channel, kind="channel.gray"):
     """Luma, by ITU-R BT.601."""
 
     intensity = linear = True
@@ -55,7 +56,7 @@ class Gray(Channel):
         return (0.299 * red).add(green, alpha=0.587).add(blue, alpha=0.114)
 
 
-class Color(Channel):
+class Color(Channel, kind="channel.color"):
     """Red, green and blue."""
 
     intensity = linear = True
@@ -64,7 +65,7 @@ class Color(Channel):
         return images
 
 
-class Depth(Channel):
+class Depth(Channel, kind="channel.depth"):
     """Distance along z."""
 
     needs_depth = linear = True
@@ -74,7 +75,7 @@ class Depth(Channel):
         return depth[:, None]
 
 
-class Edges(Channel):
+class Edges(Channel, kind="channel.edges"):
     """The direction of edges, whichever side is brighter.
 
     From the structure tensor J, averaged over the colours:
@@ -91,9 +92,13 @@ class Edges(Channel):
 
     def __call__(self, images: Tensor, depth: Tensor | None = None) -> Tensor:
         dx, dy = differences(images)
-        xx, yy, xy = (p.sum(dim=1) for p in (dx * dx, dy * dy, dx * dy))
-        strength = (xx + yy).add_(images.shape[1] * (2 * self.k) ** 2)
-        return torch.stack([xx - yy, xy + xy], dim=1) / strength[:, None]
+        products = torch.stack([p.sum(dim=1) for p in (dx * dx, dy * dy, dx * dy)], dim=1)
+        mixes = constants.like(dx, (1, -1, 0), (0, 0, 2), (1, 1, 0)).expand(len(dx), 3, 3)
+        calm = constants.like(dx, (0,), (0,), (images.shape[1] * (2 * self.k) ** 2,))
+        direction, strength = (
+            calm.baddbmm(mixes, products.flatten(2)).view_as(products).split([2, 1], dim=1)
+        )
+        return direction / strength
 
 
 BY_NAME = {"gray": Gray, "color": Color, "depth": Depth, "edges": Edges}
@@ -149,9 +154,7 @@ def check_depth_kind(views: Views, kind: str | None, declared: bool) -> None:
         return
     given = views.depth_kind
     if not declared:
-        depth = next(views.batches(range(1))).depth
-        assert depth is not None
-        lowest, highest = torch.stack(depth.nan_to_num(0, 0, 0).aminmax()).tolist()
+        lowest, highest = torch.stack(views.first_depth().nan_to_num(0, 0, 0).aminmax()).tolist()
         # Sensors mark holes with 0, and some with -1.
         signed = lowest < 0 and (lowest != -1 or kind == "neighbors")
         given = "neighbors" if signed else "sensor" if highest > 0 else kind

@@ -65,15 +65,28 @@ def gaussian_blur(planes: Tensor, sigma: float, stride: int = 1) -> Tensor:
         down, across = (constant(planes, _blurring, n, sigma, stride) for n in planes.shape[2:])
         return down @ (planes @ across.T)
     # A depthwise convolution is fast only with several channels side by side.
-    packed = planes.flatten(0, 1)[None]
-    if planes.shape[1] >= 4:
-        packed = planes.contiguous(memory_format=torch.channels_last)
-    taps, count = constant(planes, _gaussian, sigma), packed.shape[1]
+    several = planes.shape[1] >= 4
+    taps = constant(planes, _gaussian, sigma)
+    padded = functional.pad(planes, (len(taps) // 2,) * 4, mode="replicate")
+    packed = (
+        padded.contiguous(memory_format=torch.channels_last)
+        if several
+        else padded.flatten(0, 1)[None]
+    )
+    count = packed.shape[1]
     kernel = taps.expand(count, 1, -1)
-    padded = functional.pad(packed, (len(taps) // 2,) * 4, mode="replicate")
-    down = functional.conv2d(padded, kernel[..., None], stride=(stride, 1), groups=count)
+    down = functional.conv2d(packed, kernel[..., None], stride=(stride, 1), groups=count)
     both = functional.conv2d(down, kernel[:, None], stride=(1, stride), groups=count)
-    return both.view(*planes.shape[:2], *both.shape[2:])
+    return both if several else both.view(*planes.shape[:2], *both.shape[2:])
+
+
+def box_blur(planes: Tensor) -> Tensor:
+    """The mean of each 3 x 3 block of (N, C, H, W), with 0 beyond the border."""
+    if not planes.is_cpu:
+        return functional.avg_pool2d(planes, 3, 1, 1)
+    padded = functional.pad(planes, (1, 1, 1, 1))  # A CPU's pooling is ten times slower than sums.
+    rows = (padded[..., :-2] + padded[..., 2:]).add_(padded[..., 1:-1])
+    return (rows[..., :-2, :] + rows[..., 2:, :]).add_(rows[..., 1:-1, :]).mul_(1 / 9)
 
 
 def by_bands(f: Callable[..., Tensor], reach: int, *planes: Tensor) -> Tensor:

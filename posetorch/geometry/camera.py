@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from posetorch.core import constants
 from posetorch.core.errors import InputError, whole
 from posetorch.core.records import Record
 from posetorch.geometry.poses import as_tensor
 
 
-class Camera(Record):
+class Camera(Record, kind="camera"):
     """Intrinsics, in pixels.
 
     Attributes:
@@ -41,6 +42,17 @@ class Camera(Record):
 
     def __repr__(self) -> str:
         return f"Camera({self.matrix.tolist()}, {self.distortion}, {self.size})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Camera) and repr(self) == repr(other)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+    @property
+    def focal(self) -> float:
+        """The geometric mean of the focal lengths, in pixels."""
+        return float(self.matrix[0, 0] * self.matrix[1, 1]) ** 0.5
 
     @classmethod
     def of(cls, camera: Any) -> "Camera":
@@ -79,16 +91,22 @@ class Camera(Record):
 
     def project(self, points: Tensor) -> Tensor:
         """The pixels (..., 2) of `points` (..., 3) in the camera's frame."""
-        matrix = self.matrix.to(points)
         plane = points[..., :2] / points[..., 2:]
-        gain, shift = self._lens(plane)
-        return (plane * gain + shift) @ matrix[:2, :2].T + matrix[:2, 2]
+        if self.distortion:
+            gain, shift = self._lens(plane)
+            plane = plane * gain + shift
+        return _mapped(self.matrix, plane)
 
     def rays(self, pixels: Tensor) -> Tensor:
         """The points (..., 3) at z = 1 that project onto `pixels` (..., 2)."""
-        inverse = self.matrix.inverse().to(pixels)
-        plane = distorted = pixels @ inverse[:2, :2].T + inverse[:2, 2]
+        plane = distorted = _mapped(self.matrix.inverse(), pixels)
         for _ in range(20 if self.distortion else 0):
             gain, shift = self._lens(plane)
             plane = (distorted - shift) / gain
         return torch.nn.functional.pad(plane, (0, 1), value=1.0)
+
+
+def _mapped(matrix: Tensor, points: Tensor) -> Tensor:
+    """`points` (..., 2) under an affine `matrix` (3, 3), with no product that autocast lowers."""
+    by_x, by_y, shift = constants.like(points, *map(tuple, matrix[:2].T.tolist()))
+    return shift.addcmul(by_x, points[..., :1]).addcmul(by_y, points[..., 1:])

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from posetorch.core import constants
 from posetorch.core.errors import InputError, choice
 from posetorch.geometry import rotations
 
@@ -119,7 +120,7 @@ class Poses:
         columns = self.columns
         for name in columns.keys() & set(QUANTITIES):
             keep = found[:, None, None] if name == "matrix" else found
-            columns[name] = columns[name].where(keep, torch.nan)
+            columns[name] = columns[name].where(keep, constants.like(columns[name], torch.nan))
         return Poses(**columns | {"found": found, "score": columns["score"].clone()})
 
     @staticmethod

@@ -1,7 +1,20 @@
 """Angles in degrees, and the convention R = Rz(roll) Rx(pitch) Ry(yaw)."""
 
+import math
+from functools import reduce
+from typing import Any
+
 import torch
 from torch import Tensor
+
+from posetorch.core import constants
+from posetorch.core.precision import full_precision
+
+_GENERATORS = {
+    "x": ((0, 0, 0), (0, 0, -1), (0, 1, 0)),
+    "y": ((0, 0, 1), (0, 0, 0), (-1, 0, 0)),
+    "z": ((0, -1, 0), (1, 0, 0), (0, 0, 0)),
+}
 
 
 def wrap(angle: Tensor, low: float = -180.0) -> Tensor:
@@ -10,22 +23,43 @@ def wrap(angle: Tensor, low: float = -180.0) -> Tensor:
     return wrapped.masked_fill(wrapped >= low + 360.0, low)  # Rounding can reach it.
 
 
+def _sinusoids(listed: Any) -> Tensor:
+    """(2, ..., n, n) the rate and the phase of the sine that each entry of a `turn` is."""
+    generator = torch.tensor(listed, dtype=torch.float64)
+    rates = generator + generator.abs().sum(dim=-1).diag_embed()
+    phases = torch.eye(generator.shape[-1], dtype=torch.float64).expand_as(rates) * (math.pi / 2)
+    return torch.stack([rates.deg2rad(), phases])
+
+
+def turn(generator: Any, angle: Tensor) -> Tensor:
+    """exp(`angle` (...) times a `generator`), which turns separate pairs of axes: (..., n, n).
+
+    The generator is nested tuples, in turns per turn. One sine for the whole matrix is two
+    kernel launches, where stacking its entries is seven.
+    """
+    rates, phases = constants.constant(angle, _sinusoids, generator)
+    return phases.addcmul(rates, angle[..., None, None]).sin()
+
+
+def in_plane(angle: Tensor) -> Tensor:
+    """Rotations (..., 2, 2) by `angle` (...), from x towards y."""
+    return turn(((0, -1), (1, 0)), angle)
+
+
 def about(axis: str, angle: Tensor) -> Tensor:
     """Right-handed rotations (..., 3, 3) by `angle` (...) about "x", "y" or "z"."""
-    radians = angle.deg2rad()
-    cos, sin = radians.cos(), radians.sin()
-    one, nil = torch.ones_like(cos), torch.zeros_like(cos)
-    entries = {
-        "x": (one, nil, nil, nil, cos, -sin, nil, sin, cos),
-        "y": (cos, nil, sin, nil, one, nil, -sin, nil, cos),
-        "z": (cos, -sin, nil, sin, cos, nil, nil, nil, one),
-    }[axis]
-    return torch.stack(entries, dim=-1).unflatten(-1, (3, 3))
+    return turn(_GENERATORS[axis], angle if angle.is_floating_point() else angle.float())
 
 
 def from_angles(pitch: Tensor, yaw: Tensor, roll: Tensor) -> Tensor:
     """Object-to-camera rotations (..., 3, 3)."""
-    return about("z", roll) @ about("x", pitch) @ about("y", yaw)
+    return composed(torch.stack(torch.broadcast_tensors(roll, pitch, yaw), dim=-1) * 1.0, "zxy")
+
+
+def composed(angles: Tensor, axes: str) -> Tensor:
+    """The product (..., 3, 3) of the rotations by `angles` (..., k) about k `axes`, in order."""
+    with full_precision(angles.device):
+        return reduce(torch.matmul, turn(tuple(map(_GENERATORS.get, axes)), angles).unbind(-3))
 
 
 def to_angles(rotation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -42,7 +76,8 @@ def to_angles(rotation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def geodesic(first: Tensor, second: Tensor) -> Tensor:
     """The angle (...) of the rotation that takes `first` to `second` (..., 3, 3)."""
-    turn = first.mT @ second
+    with full_precision(first.device):
+        turn = first.mT @ second
     sine = torch.linalg.matrix_norm(turn - turn.mT) / 8**0.5
     cosine = (turn.diagonal(dim1=-2, dim2=-1).sum(-1) - 1) / 2
     return torch.atan2(sine, cosine).rad2deg()

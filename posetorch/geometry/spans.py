@@ -11,7 +11,7 @@ from posetorch.geometry.rotations import wrap
 
 
 @dataclass
-class Span(Record):
+class Span(Record, kind="span"):
     """An interval of one pose column, or the whole circle.
 
     Attributes:

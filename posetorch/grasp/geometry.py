@@ -17,7 +17,7 @@ from posetorch.render.shapes import lathe
 
 
 @dataclass
-class Cylinder(Record):
+class Cylinder(Record, kind="cylinder"):
     """A shaft that rests on the rim of one end. Both sizes are in mm."""
 
     length: float

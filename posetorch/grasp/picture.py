@@ -6,6 +6,7 @@ with the heading, however the camera is mounted, and so interpolates well.
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,12 +19,18 @@ from posetorch.core import constants
 from posetorch.core.linalg import principal_axes
 from posetorch.core.records import Record
 from posetorch.features import filters
+from posetorch.features.pyramid import Atlas, homogeneous, octaves
 from posetorch.geometry.spans import Span
-from posetorch.search.levenberg import Quadratic, levenberg_marquardt
+from posetorch.search import overlay
+from posetorch.search.levenberg import Linearization, descend
 
-_RING = 32
-# Finite differences in x, y, pitch, yaw and log scale.
-_NUDGES = (0.1, 0.1, 0.1, 0.1, 0.001)
+_BLUR = 0.75  # In samples.
+# Finite differences in x, y, pitch, yaw, log scale and gain. The tilts come last, so that the
+# last three nudged poses are those with pictures of their own.
+_NUDGES, _ORDER = (0.1, 0.1, 0.1, 0.1, 0.001, 0.01), (0, 1, 5, 4, 2, 3)
+_PICTURE = (0, 0, 0, 0, 0, 1, 2)
+_TAIL = 0.02  # A sample is doubted from this share of the part's squared contrast with the belt.
+_BOOST = 1.3  # Reweighted steps fall short.
 
 
 def principal_angles(masks: Tensor) -> tuple[Tensor, Tensor]:
@@ -59,22 +66,18 @@ def fit_turns(spans: list[Span], labels: Tensor, angles: Tensor, elongation: Ten
     )
 
 
-def pyramid(planes: Tensor, step: int) -> list[Tensor]:
+def pyramid(planes: Tensor, step: int) -> list[Atlas]:
     """`planes` (N, C, H, W) blurred, with pixel i at 2 `step` i, and then at `step` i."""
-    fine = filters.gaussian_blur(planes, 0.75 * step, step)
-    return [filters.gaussian_blur(fine, 1.5, 2), fine]
+    finest = filters.gaussian_blur(planes, _BLUR * step, step)
+    return [Atlas.of([layer]) for layer in octaves(finest, (0, 0), (step, step), 2, 2 * _BLUR)]
 
 
-def read_turned(level: Tensor, step: int, centres: Tensor, turns: Tensor, grid: Tensor) -> Tensor:
-    """(n, C, k, M): a `pyramid` level at `grid` (2, M), placed at `centres` (n, k, 2).
+def placed(centres: Tensor, turns: Tensor) -> Tensor:
+    """(..., 2, 3) from a picture's grid to pixels, with its origin at `centres` (..., 2).
 
-    `turns` (n, k, 2) is the scale times the cosine and sine of the grid's angle.
+    `turns` (..., 2) is the scale times the cosine and sine of the grid's angle.
     """
-    gain = constants.like(level, *((2 / (step * (side - 1)),) for side in level.shape[:1:-1]))
-    across = turns.flip(-1) * constants.like(turns, -1.0, 1.0)
-    places = (centres[..., None] * gain - 1).addcmul(turns[..., None] * gain, grid[0])
-    places = places.addcmul_(across[..., None] * gain, grid[1]).mT
-    return functional.grid_sample(level, places, padding_mode="border", align_corners=True)
+    return torch.stack([turns, turns.flip(-1) * constants.like(turns, -1, 1), centres], dim=-1)
 
 
 def _between(table: Tensor, span: Span, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -86,7 +89,7 @@ def _between(table: Tensor, span: Span, values: Tensor) -> tuple[Tensor, Tensor,
 
 
 @dataclass
-class Picture(Record):
+class Picture(Record, kind="grasp.picture"):
     """The part's gray times its cover, and its cover, on a turned grid.
 
     Attributes:
@@ -138,7 +141,7 @@ class Picture(Record):
 
 
 @dataclass
-class Appearance(Record):
+class Appearance(Record, kind="grasp.appearance"):
     """The `Picture`s, coarse then fine, and the angle that they lie at in a frame.
 
     Attributes:
@@ -160,9 +163,9 @@ class Appearance(Record):
 class Overlay:
     """k guesses in each of n frames, as `poses` (n, k, 5): x, y, pitch, yaw, log scale."""
 
-    def __init__(self, model: Appearance, level: int, frames: list[Tensor], poses: Tensor) -> None:
+    def __init__(self, model: Appearance, level: int, frames: list[Atlas], poses: Tensor) -> None:
         self.model, self.picture, self.frame = (model, model.pictures[level], frames[level])
-        self.poses = poses
+        self.poses, self.points = poses, homogeneous(self.picture.grid)
         seen = self._seen(poses)
         gray, cover = self.picture.at(model.spans, poses[..., 2:4]).unbind(dim=-2)
         # The belt is what the samples that the part just misses show.
@@ -177,47 +180,37 @@ class Overlay:
         contrast = ((self.drawn - self.belt).square() * cover).sum(dim=-1) / (
             cover.sum(dim=-1).abs() + 1e-9
         )
-        self.tail = 0.02 * contrast[..., None].abs() + 1e-12
+        self.precision = (_TAIL * contrast[..., None, None].abs() + 1e-12).rsqrt()
 
     def _seen(self, poses: Tensor) -> Tensor:
-        """(n, k, M) the frame under the picture's samples."""
-        turns = self.model.turn(poses[..., 2:4]) * poses[..., 4:].exp()
-        return read_turned(self.frame, self.picture.step, poses[..., :2], turns, self.picture.grid)[
-            :, 0
-        ]
+        """(n, ..., M) the frame under the picture's samples."""
+        turns = self.model.turn(poses[..., 2:4]) * poses[..., 4:5].exp()
+        return self.frame.read(placed(poses[..., :2], turns), self.points)[..., 0, :]
 
-    def _quadratic(self, x: Tensor) -> Quadratic:
-        """Cauchy's cost and normal equations at x (n k, 6): the pose and the gain."""
-        x = x.unflatten(0, self.poses.shape[:2])
-        nudges = constants.like(x, *_NUDGES)
-        poses = x[..., None, :5] + functional.pad(nudges.diag(), (0, 0, 1, 0))
-        seen = self._seen(poses.flatten(1, 2)).unflatten(1, (-1, 6))
-        # Only the pose itself and its two nudged tilts have pictures of their own.
-        tilts = torch.cat([poses[:, :, :1, 2:4], poses[:, :, 3:5, 2:4]], dim=2)
-        gray, cover = self.picture.at(self.model.spans, tilts).unbind(dim=-2)
-        drawn = (x[..., 5:, None] * gray).addcmul_(1 - cover, self.belt[..., None])
-        misfit = seen - drawn[:, :, :1]
-        misfit[:, :, 3:5] = seen[:, :, 3:5] - drawn[:, :, 1:]
-        slopes = (misfit[:, :, 1:] - misfit[:, :, :1]) / nudges[:, None]
-        rows = torch.cat([misfit[:, :, :1], slopes, -gray[:, :, :1]], dim=2)
-        spread = 1 + misfit[:, :, 0].square() / self.tail
-        cost = (self.weight * spread.log()).sum(dim=-1) / 2
-        products = ((rows * (self.weight / (spread * self.tail))[:, :, None]) @ rows.mT).flatten(
-            0, 1
-        )
-        return cost.flatten(), products[:, 1:, 0], products[:, 1:, 1:]
+    def _linearize(self, x: Tensor, nudges: tuple[float, ...]) -> Linearization:
+        """The `overlay` objective at x (n, k, 6): the pose and the gain."""
+        poses = overlay.nudged(x, nudges, _ORDER)
+        pictures = self.picture.at(self.model.spans, poses[:, :, -3:, 2:4]).unbind(dim=2)
+        gray, cover = torch.stack([pictures[index] for index in _PICTURE], dim=2).unbind(dim=-2)
+        drawn = (poses[..., 5:] * gray).addcmul_(1 - cover, self.belt[..., None])
+        residuals = (self._seen(poses) - drawn) * self.precision
+        rows = constants.constant(x, overlay.differences, nudges, _ORDER) @ residuals
+        return overlay.linearize(rows[..., None, :], 1.0, self.weight[:, :, None, None])
 
     def refined(self, steps: int, scales: tuple[float, float]) -> Tensor:
-        """The poses after robust Gauss-Newton steps on them and on the gain."""
-        ranges = [(-1e6, 1e6)] * 2
-        ranges += [(-1e6, 1e6) if s.periodic else (s.low - 1, s.high + 1) for s in self.model.spans]
-        ranges += [(math.log(scales[0]), math.log(scales[1])), (0, 1e6)]
+        """The poses after Levenberg-Marquardt steps on them and on the gain."""
+        free = (-math.inf, math.inf)
+        tilts = [free if s.periodic else (s.low - 1, s.high + 1) for s in self.model.spans]
+        ranges = [free, free, *tilts, (math.log(scales[0]), math.log(scales[1])), (0, math.inf)]
+        nudges = tuple(n * (low < high) for n, (low, high) in zip(_NUDGES, ranges, strict=True))
         low, high = constants.like(self.poses, *ranges).T
-        start = torch.cat([self.poses, self.gain], dim=2).flatten(0, 1)
-        best = levenberg_marquardt(
-            self._quadratic, start, steps=steps, bounds=(low, high), boost=1.3
+        start, f = (
+            torch.cat([self.poses, self.gain], dim=2).clamp(low, high),
+            partial(self._linearize, nudges=nudges),
         )
-        return best.x[:, :5].view_as(self.poses)
+        return descend(f, start, f(start), trials=steps, bounds=(low, high), boost=_BOOST)[0][
+            ..., :5
+        ]
 
     def score(self) -> Tensor:
         """(n, k) from 0 to 1: how the picture's gradients correlate with the frame's.

@@ -24,7 +24,7 @@ from posetorch.render.cad import read_mesh
 from posetorch.render.mesh import Mesh
 
 
-class GraspPipeline(Estimator):
+class GraspPipeline(Estimator, kind="grasp"):
     """x, y, pitch, yaw and height of a part on a belt, from a whole camera frame.
 
     Pitch is the part's tilt out of the belt, and yaw its heading.
@@ -183,7 +183,7 @@ class GraspPipeline(Estimator):
         """Every part once: a row for each, best first, with its `image_index`."""
         return self.collect_instances(
             self.inputs(images, depth, camera, bgr),
-            lambda frame: self._poses(*self.finder.instances(frame)),
+            lambda frames: [self._poses(*self.finder.instances(f)) for f in frames.each()],
         )
 
     def grasp(

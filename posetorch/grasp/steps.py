@@ -13,6 +13,7 @@ from posetorch.core.errors import InputError
 from posetorch.data.frames import Frames, to_float
 from posetorch.features import filters
 from posetorch.features.channels import Gray
+from posetorch.features.pyramid import Atlas, homogeneous
 from posetorch.geometry.poses import as_tensor
 from posetorch.geometry.rotations import wrap
 from posetorch.grasp import locating, picture, training
@@ -91,7 +92,7 @@ class Finder:
             torch.cat([centre, taught.labels[rows.gather(1, best)]], dim=2), (0, 1)
         )
 
-    def _overlay(self, levels: list[Tensor], poses: Tensor) -> Tensor:
+    def _overlay(self, levels: list[Atlas], poses: Tensor) -> Tensor:
         """Step 2 by default: coarse to fine, keeping the guesses that correlate best."""
         model, scales = self.taught.appearance, self.scales or (1.0, 1.0)
         poses = picture.Overlay(model, 0, levels, poses).refined(3, scales)
@@ -101,7 +102,7 @@ class Finder:
             poses = picture.Overlay(model, level, levels, poses).refined(2 + level, scales)
         return poses[:, 0]
 
-    def _score(self, levels: list[Tensor], poses: Tensor) -> Tensor:
+    def _score(self, levels: list[Atlas], poses: Tensor) -> Tensor:
         return picture.Overlay(self.taught.appearance, 1, levels, poses[:, None]).score()[:, 0]
 
     def _beside(self, poses: Tensor) -> Tensor:
@@ -176,7 +177,7 @@ class Finder:
         score = self._score(levels, poses)
         if taught.head is None and (doubted := score < _CLEAR).any():
             # With one side of the part lost in the belt, templates settle beside it.
-            some = [level[doubted] for level in levels]
+            some = [level._replace(samples=level.samples[doubted]) for level in levels]
             again = self._overlay(some, self._beside(located[doubted]))
             better = self._score(some, again)
             poses[doubted] = again.where((better > score[doubted])[:, None], poses[doubted])
@@ -191,9 +192,10 @@ class Finder:
         """(m, 2) the samples of a level that the part at `pose` (5,) covers by `least`."""
         model = self.taught.appearance
         drawn = model.pictures[level]
-        cos, sin = model.turn(pose[2:4]) * pose[4].exp()
         inside = drawn.grid[:, drawn.at(model.spans, pose[2:4])[1] > least]
-        return inside.T @ torch.stack([cos, sin, -sin, cos]).view(2, 2) + pose[:2]
+        return (
+            picture.placed(pose[:2], model.turn(pose[2:4]) * pose[4].exp()) @ homogeneous(inside)
+        ).T
 
     def instances(self, frame: Frames) -> tuple[Tensor, Tensor]:
         """Find a part, erase its edges, and look again until two tries fail: poses and scores."""

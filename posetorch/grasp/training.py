@@ -15,6 +15,7 @@ from posetorch.data.frames import Frames, to_float
 from posetorch.data.views import Views
 from posetorch.features import filters
 from posetorch.features.channels import Gray
+from posetorch.features.pyramid import homogeneous
 from posetorch.geometry.spans import Span
 from posetorch.grasp import locating, picture
 
@@ -46,7 +47,7 @@ class Plan:
 
 
 @dataclass
-class Taught(Record):
+class Taught(Record, kind="grasp.taught"):
     """A fitted `GraspPipeline`'s state.
 
     Attributes:
@@ -129,8 +130,8 @@ def read_view(frames: Frames, plan: Plan) -> dict[str, Tensor]:
     features = {"edges": edges > 0, "lines": locating.line_angles(edges, 1)[:, 0]}
     turns = functional.normalize(plan.turns(plan.labels[list(frames.rows)]), dim=1)
     centre = gray.new_tensor([(side - 1) / 2 for side in plan.crop[::-1]])
+    placed = picture.placed(centre.expand_as(turns), turns.to(gray))
     levels = picture.pyramid(torch.cat([gray, cover], dim=1), plan.step)
     for level, step in zip(levels, (2 * plan.step, plan.step), strict=True):
-        places = (centre.expand(len(gray), 1, 2), turns[:, None].to(gray), plan.grid(step))
-        features[f"picture{step}"] = picture.read_turned(level, step, *places)[:, :, 0]
+        features[f"picture{step}"] = level.read(placed, homogeneous(plan.grid(step)))
     return features

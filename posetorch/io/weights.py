@@ -14,8 +14,10 @@ from torch import Tensor
 from posetorch.core import limits
 from posetorch.core.errors import InputError
 from posetorch.io.atomic import staged
+from posetorch.io.migration import migrated
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_READABLE = ("1", "2")
 
 
 def _checksum(description: str, tensors: Mapping[str, Tensor]) -> str:
@@ -45,7 +47,7 @@ def write_weights(path: str | Path, description: Any, tensors: Mapping[str, Tens
 
 
 def read_weights(path: str | Path) -> tuple[Any, dict[str, Tensor]]:
-    """Read what `write_weights` wrote, onto the CPU."""
+    """Read what `write_weights` wrote, in this release or an earlier one, onto the CPU."""
     file = limits.readable(path, limits.MODEL_BYTES)
     try:
         with safetensors.safe_open(file, framework="pt") as stored:
@@ -57,12 +59,12 @@ def read_weights(path: str | Path) -> tuple[Any, dict[str, Tensor]]:
         ) from error
     if metadata.get("format") != "posetorch":
         raise InputError(f"{path}: a safetensors file, but not a posetorch model")
-    if (version := metadata.get("format_version")) != str(FORMAT_VERSION):
+    if (version := metadata.get("format_version")) not in _READABLE:
         raise InputError(
-            f"{path}: format version {version}, and this release reads version"
+            f"{path}: format version {version}, and this release reads up to"
             f" {FORMAT_VERSION}; upgrade posetorch"
         )
     text = metadata.get("model", "null")
     if metadata.get("crc32") != _checksum(text, tensors):
         raise InputError(f"{path}: the model file is damaged (wrong checksum)")
-    return json.loads(text), tensors
+    return migrated(json.loads(text)), tensors

@@ -1,8 +1,8 @@
 """`Localizer`: x, y, roll, pitch and yaw anywhere in an image."""
 
 import copy
-import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Self
 
@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from posetorch.core.errors import InputError, choice, interval, number, positive, whole
-from posetorch.data.frames import Frames, to_float
+from posetorch.core.graphs import Graphs
+from posetorch.data.frames import Frames
 from posetorch.data.views import Views
 from posetorch.estimator import Estimator, Features
 from posetorch.features.channels import (
@@ -23,23 +24,34 @@ from posetorch.features.channels import (
 from posetorch.features.wavelets import check_wavelet
 from posetorch.geometry.camera import Camera
 from posetorch.geometry.poses import Poses
-from posetorch.localizer import finding, ranging, training
-from posetorch.localizer.charts import Charts
-from posetorch.localizer.maps import Guesses, build_maps
+from posetorch.localizer.features.dense import DenseFeatures
+from posetorch.localizer.features.planes import Extractor
+from posetorch.localizer.features.pyramid import ladder, rung
+from posetorch.localizer.features.wavelet import WaveletFeatures
+from posetorch.localizer.hypotheses import Hypotheses
+from posetorch.localizer.model import training
+from posetorch.localizer.model.charts import Charts
+from posetorch.localizer.model.part import Part
+from posetorch.localizer.model.survey import make_extractor, placed, survey
+from posetorch.localizer.model.templates import make_templates
+from posetorch.localizer.model.training import Plan
 from posetorch.localizer.outcome import as_poses
-from posetorch.localizer.part import Part
+from posetorch.localizer.pipeline import Limits, Pipeline
 from posetorch.localizer.search import Search
-from posetorch.localizer.survey import make_extractor, placed, survey
-from posetorch.localizer.templates import make_templates
-from posetorch.localizer.training import Plan
+from posetorch.localizer.tuning import Tuning
 
-_CELLS_PER_RADIUS = 18
-_LAYER_RATIO = 1.2  # Between the scales at which features are computed.
-_STARTS = 32
+_CELLS_PER_RADIUS = 18  # Finer grids cost time and gain no accuracy.
+_LEAST_CELL = 1.5  # Pixels: finer samples would only repeat their neighbours.
+_WAVELET_CELL = 8  # The paper's.
+_RANK = 32
 _MIN_VIEWS = 4
+_ZOOM_SLACK = 1.06  # With a camera, how far from the taught size is searched by default.
+_SCALE_SLACK = (
+    1.03  # How far refining may pass the sizes searched, so that their ends are not held.
+)
 
 
-class Localizer(Estimator):
+class Localizer(Estimator, kind="localizer"):
     """Finds a part anywhere in an image, by the likelihood of features on a grid.
 
     Args:
@@ -105,8 +117,9 @@ class Localizer(Estimator):
         self.search = choice("search", search, ("correlation", "grid"))
         self.refine = choice("refine", refine, ("lm", "simplex"))
         self.starts = None if starts is None else whole("starts", starts, 1, 1024)
+        self._graphs: Graphs | None = None
         if taps is not None:
-            check_wavelet(self.cell or 8, taps)
+            check_wavelet(self.cell or _WAVELET_CELL, taps)
         for clash, message in (
             (rank and covariance != "low_rank", "rank: applies to covariance='low_rank'"),
             (starts and search == "grid", "starts: applies to search='correlation'"),
@@ -137,20 +150,26 @@ class Localizer(Estimator):
         if len(views) < (least := max(self.L or 0, _MIN_VIEWS)):
             raise InputError(f"too few views for the basis: it needs {least}, got {len(views)}")
         channels = channels_for(views, self.channels)
-        if self.channels is None and not self.taps:
-            channels.append(Edges())
         kind = views.depth_kind if any(c.needs_depth for c in channels) else None
         seen = survey(views, self.device, self.radius)
-        cell = self.cell or (8 if self.taps else max(seen.radius / _CELLS_PER_RADIUS, 1.5))
+        blank: Extractor
+        if self.taps:
+            blank, listed = WaveletFeatures(channels, kind, 1.0, [], self.taps), len(channels)
+            cell = self.cell or _WAVELET_CELL
+        else:  # The correlation needs edges, whether or not the likelihood has them.
+            lacking = any(c.intensity for c in channels) and Edges not in map(type, channels)
+            blank = DenseFeatures([*channels, *[Edges()] * lacking], kind, 1.0, [])
+            listed = len(channels if self.channels else blank.channels)
+            cell = self.cell or rung(max(seen.radius / _CELLS_PER_RADIUS, _LEAST_CELL))
         cells = [cell * 2**level for level in reversed(range(self.levels))]
         if not seen.radius / 64 <= cell <= cells[0] <= seen.radius:
             raise InputError(f"cell: {cells} pixels do not suit a part of radius {seen.radius:.0f}")
-        metric = seen.placement.density is not None
+        metric = seen.placement.pixels_per_mm is not None
         poses = seen.placement.inward(views.poses, views.camera).to(self._anchor)
         charts = Charts.over(poses[:, 2:5], self.L is None and self.search != "grid")
         separate = seen.outlined and self.outliers > 0
         return Plan(
-            make_extractor(channels, kind, self.taps, cell, seen),
+            make_extractor(blank, listed, cell, seen),
             seen,
             charts,
             poses,
@@ -170,24 +189,26 @@ class Localizer(Estimator):
                 plan,
                 cell,
                 features.pop(str(index)),
-                features.pop("relief", None),
+                features.pop("depth", None),
                 L=self.L,
                 rows=self.covariance == "rows",
-                rank=(self.rank or 32) if self.covariance == "low_rank" else 0,
+                rank=(self.rank or _RANK) if self.covariance == "low_rank" else 0,
                 varying=self.varying,
                 robust=self.outliers > 0,
             )
             for index, cell in enumerate(plan.cells)
         ]
-        extractor, charts, templates = plan.extractor, plan.charts, None
+        extractor, charts, templates, tuning = plan.extractor, plan.charts, None, Tuning()
         if self.search == "correlation":
             angles = plan.poses[:, 2:5]
-            templates = make_templates(extractor, levels[0], charts, angles, self.rolls)
+            templates = make_templates(
+                extractor.planes, levels[0], charts, angles, self.rolls, tuning.proposing
+            )
         seen = plan.survey
-        return Part(extractor, seen.placement, charts, levels, templates, seen.radius)
+        return Part(extractor, seen.placement, charts, levels, seen.radius, templates, tuning)
 
     def check_camera(self, camera: Any) -> None:
-        if camera is not None and self.state.placement.density is None:
+        if camera is not None and self.state.placement.pixels_per_mm is None:
             raise InputError(
                 "camera: this model cannot be metric, because its training views lacked a"
                 " camera or x, y and z; render_views(camera=, distance=) gives them"
@@ -199,7 +220,7 @@ class Localizer(Estimator):
         return views
 
     def _lens(self, views: Views, camera: Any) -> Camera | None:
-        if self.state.placement.density is None:
+        if self.state.placement.pixels_per_mm is None:
             return None
         return views.camera if camera is None else Camera.of(camera)
 
@@ -207,8 +228,8 @@ class Localizer(Estimator):
         """The apparent sizes to search, or None for the training views' alone."""
         if self.scales is not None or camera is None:
             return self.scales
-        zoom = float(camera.matrix[:2, :2].det().sqrt()) / self.state.placement.focal
-        return min(zoom, 1) / 1.06, max(zoom, 1) * 1.06
+        zoom = camera.focal / self.state.placement.focal
+        return min(zoom, 1) / _ZOOM_SLACK, max(zoom, 1) * _ZOOM_SLACK
 
     def _check(self, frames: Frames, camera: Camera | None) -> None:
         part: Part = self.state
@@ -228,62 +249,49 @@ class Localizer(Estimator):
                 f"{frames.source}: {width} x {height} is not the camera's size, {camera.size}"
             )
 
-    def searcher(self, frames: Frames, camera: Camera | None, box: Tensor | None = None) -> Search:
-        """Compute the features of `frames`, or of the area around one frame's `box`."""
-        part: Part = self.state.without_depth if frames.depth is None else self.state
-        sizes = self._scale_range(camera)
-        low, high = sizes or (1.0, 1.0)
-        count = max(1, math.ceil(math.log(high / low) / math.log(_LAYER_RATIO)))
-        scales = [low * (high / low) ** ((i + 0.5) / count) for i in range(count)]
-        images, depth, corner = frames.images, frames.depth, (0, 0)
-        if box is not None:
-            x, y, width, height = box.tolist()
-            fill = max(width, height) / (2 * part.radius)
-            scales = [s for s in scales if 0.7 * fill < s < 2.6 * fill] or [
-                min(scales, key=lambda s: abs(s - fill))
-            ]
-            margin = max(0.6 * max(width, height), part.radius * scales[0])
-            corner = (max(0, int(x - margin)), max(0, int(y - margin)))
-            rows = slice(corner[1], int(y + height + margin))
-            columns = slice(corner[0], int(x + width + margin))
-            images = images[..., rows, columns]
-            depth = None if depth is None else depth[..., rows, columns]
-        if depth is not None:
-            depth = ranging.along_rays(
-                depth.to(self.dtype), part.extractor.depth_kind, camera, corner
-            )
-        maps = build_maps(
-            part.extractor,
-            to_float(images, self.dtype),
-            depth,
-            [level.cell for level in part.levels],
-            scales,
-            corner,
+    def compile(self, **options: Any) -> None:
+        """Run each schedule as one compiled graph, and on CUDA as a CUDA graph.
+
+        The first call with each new shape of input compiles, which takes minutes on a
+        small CPU. `options` go to `torch.compile`. The paper's grid and simplex stay eager.
+        """
+        self._graphs = Graphs(options)
+
+    def _forget(self) -> None:
+        super()._forget()
+        self._pipelines: dict[Any, Pipeline] = {}
+        if graphs := getattr(self, "_graphs", None):
+            self.compile(**graphs.options)
+
+    def pipeline(self, with_depth: bool) -> Pipeline:
+        """The components that search frames with depth, or without."""
+        key = (with_depth and self.state.extractor.senses, self.outliers, self.refine)
+        if key not in self._pipelines:
+            with torch.inference_mode(False):  # So that gradients can pass through them.
+                part = self.state if with_depth else self.state.without_depth()
+                self._pipelines[key] = Pipeline(part, self.outliers, self.refine)
+        return self._pipelines[key]
+
+    def search_of(self, frames: Frames, camera: Camera | None) -> Search:
+        """The search that `frames` get."""
+        self._check(frames, camera)
+        low, high = self._scale_range(camera) or (1.0, 1.0)
+        slack = _SCALE_SLACK if low < high else 1.0
+        limits = Limits((low / slack, high * slack), self.rolls)
+        pipeline = self.pipeline(frames.depth is not None)
+        return Search(
+            pipeline, frames, camera, limits, ladder(low, high), self.starts, self._graphs
         )
-        bounds = sizes and (low / 1.03, high * 1.03) if low < high else None
-        box = None if box is None else box.to(self._anchor)
-        simplex = self.refine == "simplex"
-        return Search(part, maps, self.outliers, simplex, scales, bounds, self.rolls, camera, box)
 
     def estimate(
         self, frames: Frames, camera: Camera | None = None, boxes: Tensor | None = None
     ) -> Poses:
-        self._check(frames, camera)
-        if boxes is None:
-            jobs = [(frames, None)]
-        else:
-            inside = (boxes[:, :2] < boxes.new_tensor(frames.size[::-1])) & (
-                boxes[:, :2] + boxes[:, 2:] > 0
-            )
-            if not inside.all():
+        search = self.search_of(frames, camera)
+        if boxes is not None:
+            corners, ends = boxes[:, :2], boxes[:, :2] + boxes[:, 2:]
+            if not ((corners < boxes.new_tensor(frames.size[::-1])) & (ends > 0)).all():
                 raise InputError(f"boxes: one lies wholly outside its image, {frames.source}")
-            jobs = list(zip(frames.each(), boxes, strict=True))
-        parts = []
-        for some, box in jobs:
-            search = self.searcher(some, camera, box)
-            best = finding.best_instance(search, self.starts or _STARTS)
-            parts.append(self._poses(search, *best, some))
-        return Poses.cat(parts)
+        return self._poses(*search.best(boxes), frames.depth, camera)
 
     def predict(
         self,
@@ -309,36 +317,41 @@ class Localizer(Estimator):
         if self.state.templates is None:
             raise InputError("detect: needs search='correlation'; a grid finds one part")
         lens = self._lens(views, camera)
-        return self.collect_instances(views, lambda frame: self._instances(frame, lens))
+        return self.collect_instances(views, partial(self._instances, camera=lens))
 
-    def _instances(self, frame: Frames, camera: Camera | None) -> Poses:
-        self._check(frame, camera)
-        search = self.searcher(frame, camera)
-        found = finding.every_instance(search, self.starts or _STARTS, self.min_score)
-        return Poses.cat([self._poses(search, *instance, frame) for instance in found])
+    def _instances(self, frames: Frames, camera: Camera | None) -> list[Poses]:
+        found = self.search_of(frames, camera).instances(self.min_score)
+        return [
+            self._poses(*instances.hypotheses(self._anchor), frame.depth, camera)
+            for frame, instances in zip(frames.each(), found, strict=True)
+        ]
 
-    def _poses(self, search: Search, guesses: Guesses, score: Tensor, frames: Frames) -> Poses:
-        poses = as_poses(search, guesses, score, frames.depth)
-        return poses if self._scale_range(search.camera) else poses.replace(scale=None)
+    def _poses(
+        self, hypotheses: Hypotheses, score: Tensor, depth: Tensor | None, camera: Camera | None
+    ) -> Poses:
+        poses = as_poses(self.state, hypotheses, score, depth, camera)
+        return poses if self._scale_range(camera) else poses.replace(scale=None)
 
-    def log_likelihood(self, images: Any, poses: Poses, depth: Any = None) -> Tensor:
+    def log_likelihood(
+        self, images: Any, poses: Poses, depth: Any = None, camera: Any = None
+    ) -> Tensor:
         """(N,) of each image at its pose, differentiable in the poses and in float images.
 
-        With outliers it is the log of the ratio to the background's likelihood; without,
-        the log of the paper's normal density.
+        It is what `predict` maximises. Without outliers it is the log of the paper's normal
+        density. With them, it is relative to as many cells of the frame's own background.
         """
-        views = self.inputs(images, depth, None, False)
+        views = self.inputs(images, depth, camera, False)
         if not isinstance(poses, Poses) or len(poses) != len(views):
             raise InputError(f"poses: expected Poses with {len(views)} rows")
-        inner = self.state.placement.inward(poses).to(self.device)
-        model = self._in_dtype(torch.promote_types(inner.dtype, self.dtype), views)
-        part, values = model.state, []
-        for frames in model.batches(views, "scoring"):
-            model._check(frames, None)
-            pose = placed(inner.to(model.dtype), frames)[:, None]
-            search = model.searcher(frames, None)
-            match = search.match(-1, part.guesses(pose))
-            values.append(search.log_likelihood(-1, match)[:, 0])
+        lens, values = None if camera is None else Camera.of(camera), []
+        with self.computing(nullcontext):
+            inner = self.state.placement.inward(poses, lens if poses.z is not None else None).to(
+                self.device
+            )
+            model = self._in_dtype(torch.promote_types(inner.dtype, self.dtype), views)
+            for frames in model.batches(views, "scoring"):
+                pose = placed(inner.to(model.dtype), frames)[:, None]
+                values.append(model.search_of(frames, lens).log_likelihood(pose)[:, 0])
         return torch.cat(values)
 
     def _in_dtype(self, dtype: torch.dtype, views: Views) -> Self:

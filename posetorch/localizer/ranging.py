@@ -6,60 +6,43 @@ from torch.nn import functional
 
 from posetorch.core import constants
 from posetorch.features.channels import measured
+from posetorch.features.pyramid import homogeneous
 from posetorch.geometry import perspective
 from posetorch.geometry.camera import Camera
-from posetorch.localizer.maps import Guesses
-from posetorch.localizer.placement import Placement
-from posetorch.localizer.sampling import offsets
+from posetorch.localizer.features import sampling
+from posetorch.localizer.model.placement import Placement
+
+_INSIDE = 0.9  # The alpha from which a cell is clear of the outline, where depth is ragged.
+_LEAST_MEASURED = 0.1  # Of those cells; fewer could all be strays.
 
 
-def relief(
-    depth: Tensor, guesses: Guesses, grid: Tensor, placement: Placement, camera: Camera
+def relative_depth(
+    depth: Tensor, pose: Tensor, grid: Tensor, placement: Placement, camera: Camera
 ) -> Tensor:
-    """(n, h, M): how many mm the surface at each cell is behind the pivot, along its ray.
+    """(n, k, M): how many mm the surface at each cell is behind the pivot, along its ray.
 
-    The pivot is where its apparent size puts it. Cells without depth are NaN.
+    The pivot is where the apparent size of `pose` (n, k, 6) puts it. Cells without depth
+    are NaN.
     """
-    pixels = (offsets(guesses, grid) + guesses.pose[..., :2, None]).mT
+    warp = perspective.stretch(camera, pose[..., :2])[0]
+    pixels = (sampling.affine(pose, warp) @ homogeneous(grid)).mT
     size = constants.like(pixels, *depth.shape[:0:-1])
-    filled, _ = measured(depth.to(pixels), "sensor")
     z = functional.grid_sample(
-        filled[:, None], (2 * pixels + 1) / size - 1, "nearest", align_corners=False
-    )[:, 0]
-    pivot = placement.point(guesses.pose, camera)[:, :, None]
-    ahead = perspective.facing(pivot)[..., 2]
+        depth.to(pixels)[:, None], (2 * pixels + 1) / size - 1, "nearest", align_corners=False
+    )
+    z, _ = measured(z[:, 0], "sensor")
+    pivot = placement.point(pose, camera)[:, :, None]
+    ahead = functional.normalize(pivot, dim=-1)
     behind = ((camera.rays(pixels) * z[..., None] - pivot) * ahead).sum(dim=-1)
     return behind.where(z > 0, torch.nan)
 
 
-def correction(seen: Tensor, expected: Tensor, cover: Tensor) -> Tensor:
-    """(n, h) mm to add to the pivot's distance: the median over cells inside the part.
+def correction(seen: Tensor, expected: Tensor, alpha: Tensor) -> Tensor:
+    """(n, k) mm to add to the pivot's distance: the median over cells inside the part.
 
-    It is NaN where under a tenth of them have depth.
+    It is NaN where too few of them have depth.
     """
-    inside = cover > 0.9
-    errors = (seen - expected / cover).where(inside, torch.nan)
-    enough = 10 * errors.isfinite().sum(dim=-1) > inside.sum(dim=-1)
+    inside = alpha > _INSIDE
+    errors = (seen - expected / alpha).where(inside, torch.nan)
+    enough = errors.isfinite().sum(dim=-1) > _LEAST_MEASURED * inside.sum(dim=-1)
     return errors.nanmedian(dim=-1).values.where(enough, torch.nan)
-
-
-def along_rays(
-    depth: Tensor, kind: str | None, camera: Camera | None, corner: tuple[int, int] = (0, 0)
-) -> Tensor:
-    """Sensor `depth` (n, H, W) as the distance from the camera, if that is known.
-
-    Unlike z, that slopes the same way over the part wherever in the frame it is. Another
-    `kind` of depth is left as it is.
-    """
-    if camera is None or kind != "sensor":
-        return depth
-    x, y = (
-        torch.linspace(0, n - 1, 33) + start
-        for n, start in zip(depth.shape[:0:-1], corner, strict=True)
-    )
-    lengths = camera.rays(torch.stack(torch.meshgrid(x, y, indexing="xy"), dim=-1)).norm(dim=-1)
-    coarse = lengths.to(depth)[None, None]
-    return (
-        depth
-        * functional.interpolate(coarse, depth.shape[1:], mode="bilinear", align_corners=True)[0]
-    )

@@ -1,162 +1,228 @@
-"""Judging guesses in one batch of frames."""
+"""What the host decides: which windows there are, and which schedule each one gets."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from posetorch.core import constants
-from posetorch.geometry import perspective
+from posetorch.core.graphs import Graphs, each_tensor
+from posetorch.data.frames import Frames
 from posetorch.geometry.camera import Camera
-from posetorch.localizer import evidence
-from posetorch.localizer.background import Background
-from posetorch.localizer.charts import roll_excess
-from posetorch.localizer.maps import Guesses, Maps
-from posetorch.localizer.matching import Match
-from posetorch.localizer.part import Part
-from posetorch.localizer.sharpness import sharpness
+from posetorch.localizer import windows
+from posetorch.localizer.hypotheses import Hypotheses
+from posetorch.localizer.instances import Instances
+from posetorch.localizer.pipeline import Limits, Pipeline, Verdict
+from posetorch.localizer.propose.correlation import Contrasts, places
+from posetorch.localizer.scene import Scene, lens_atlas
+from posetorch.localizer.tuning import Schedule
+from posetorch.localizer.windows import Form, Window
 
-_SHARP = 10.3  # The sharpness at which the score is the fit; chance reaches about 9.
-_SHARPNESS_POWER = 4.0
-_FLAWLESS = 0.95  # The fit from which sharpness is not asked for.
-_SIZE_POWER = 0.8  # Chance has more tries at a small match than at a large one.
-_BOX_SLACK, _BOX_POWER = 0.1, 4.0  # A silhouette may be about this share of a box off it.
-_SCORED_OUTLIERS = 0.3  # The share that scores a model which itself allows none.
-_ROLL_SLACK = 4.0
+T = TypeVar("T")
+_BATCH_BYTES = {True: windows.WINDOW_BYTES, False: 2**32}  # On a CPU, and elsewhere.
+_USUAL_STARTS = 32  # What the schedules refine at a time, as they are written.
+
+
+class _Batch(NamedTuple):
+    """Windows of one form, as a pipeline takes them."""
+
+    scene: Scene
+    contrasts: Contrasts | None
+    allowed: Tensor | None
+
+
+def _uploaded(values: Sequence[Any], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return torch.tensor(values, dtype=dtype or like.dtype).to(like.device, non_blocking=True)
 
 
 @dataclass
 class Search:
-    """One batch of frames being searched.
+    """A search of some frames for one part.
 
     Attributes:
-        scales: Those of the maps' layers.
-        scale_bounds: What the refinement may reach; None keeps the scale fixed.
-        box: (4,) x, y, width and height of a box around the part.
+        scales: The rungs of the ladder that serve the `limits`.
+        starts: As `Localizer` takes it.
+        graphs: Given these, the pipeline runs compiled.
     """
 
-    part: Part
-    maps: list[Maps]
-    outliers: float
-    use_simplex: bool
-    scales: list[float]
-    scale_bounds: tuple[float, float] | None = None
-    rolls: tuple[float, float] | None = None
-    camera: Camera | None = None
-    box: Tensor | None = None
+    pipeline: Pipeline
+    frames: Frames
+    camera: Camera | None
+    limits: Limits
+    scales: tuple[float, ...]
+    starts: int | None
+    graphs: Graphs | None
 
-    def __post_init__(self) -> None:
-        self._backgrounds: dict[int, Background] = {}
-
-    def background(self, level: int) -> Background:
-        """What else the frames show, at one level."""
-        level %= len(self.maps)
-        if level not in self._backgrounds:
-            self._backgrounds[level] = Background(self.part.counted.extractor, self.maps[level])
-        return self._backgrounds[level]
-
-    def select(self, rows: Tensor) -> "Search":
-        """The search of some of the frames, in their order."""
-        if len(rows) == len(self.maps[0].atlas):
-            return self
-        return replace(self, maps=[maps.select(rows) for maps in self.maps])
-
-    def match(self, level: int, guesses: Guesses, free: int = 0) -> Match:
-        """Lay `guesses` over the frames, each at its nearest layer."""
-        pose = guesses.pose.detach()
-        if len(self.maps[level].layers) > 1:
-            logs = constants.like(pose, *map(math.log, self.scales))
-            guesses = replace(guesses, layer=(pose[..., 5:] - logs).abs().argmin(dim=-1))
-        if self.camera is not None:
-            guesses = replace(guesses, warp=perspective.stretch(self.camera, pose[..., :2])[0])
-        part = self.part.counted
-        return Match(
-            part.extractor, part.levels[level], self.maps[level], guesses, self.outliers > 0, free
+    def best(self, boxes: Tensor | None) -> tuple[Hypotheses, Tensor]:
+        """Each frame's best hypothesis (n, 1) and its score, within its box if it has one."""
+        searched: list[Window] = []
+        verdicts = []
+        for some in self.windows(boxes):
+            searched += some
+            verdicts.append(self._in_frames(self.settle(self.observe(some)), some))
+        verdict = (
+            verdicts[0] if len(verdicts) == 1 else each_tensor(lambda *f: torch.cat(f), *verdicts)
         )
+        if [window.frame for window in searched] != list(range(len(self.frames))):
+            owners = _uploaded([window.frame for window in searched], verdict.score, torch.int64)
+            own = owners == torch.arange(len(self.frames), device=owners.device)[:, None]
+            rows = verdict.ranking[:, 0].nan_to_num().where(own, -torch.inf).argmax(dim=1)
+            verdict = each_tensor(lambda field: field[rows], verdict)
+        return verdict.hypotheses, verdict.score
 
-    def log_likelihood(self, level: int, match: Match) -> Tensor:
-        """(n, h): against the background's if outliers are allowed, else the Gaussian's."""
-        if self.outliers:
-            return evidence.log_ratio(match, self.background(level), self.outliers)
-        return match.log_density(match.design, match.features[:, :, None])[..., 0]
+    def instances(self, least: float) -> list[Instances]:
+        """What each frame has. A window gets rounds until one finds nothing that scores `least`."""
+        part = self.pipeline.part
+        found = [Instances(part, max(least, part.tuning.ranking.hopeful)) for _ in self.frames.rows]
+        for some in self.windows(None):
+            batch = self.observe(some)
+            spots = places(batch.scene.pyramid)[:, :2]
+            allowed = torch.ones(len(some), len(spots), dtype=torch.bool, device=spots.device)
+            rows = list(range(len(some)))
+            while rows:
+                verdict = self.run(part.tuning.instances, batch._replace(allowed=allowed), rows)
+                pose = verdict.hypotheses.pose
+                away = torch.cdist(
+                    pose[..., :2], spots[None], compute_mode="donot_use_mm_for_euclid_dist"
+                )
+                near = away < part.tuning.ranking.claimed * part.radius * pose[..., 5:].exp()
+                taken = (near & (verdict.score >= found[0].least)[..., None]).any(dim=1)
+                allowed[_uploaded(rows, allowed, torch.int64)] &= ~taken
+                verdict = self._in_frames(verdict, [some[row] for row in rows])
+                each = zip(rows, Instances.candidates(part, verdict), strict=True)
+                rows = [row for row, candidates in each if found[some[row].frame].add(candidates)]
+        return found
 
-    def _misplaced(self, guesses: Guesses) -> Tensor:
-        if self.rolls is None:
-            return torch.zeros_like(guesses.chart, dtype=torch.bool)
-        angles = self.part.charts.outside(guesses.pose[..., 2:5], guesses.chart)
-        return roll_excess(angles, self.rolls) > _ROLL_SLACK
+    def log_likelihood(self, poses: Tensor) -> Tensor:
+        """(n, k) at the pivot's `poses` (n, k, 6), with true angles, on the finest level."""
+        pipeline, frames, logs = (
+            self.pipeline,
+            self.frames,
+            poses.detach()[..., 5].flatten().tolist(),
+        )
+        scales = {min(self.scales, key=lambda scale: abs(math.log(scale) - log)) for log in logs}
+        lens = self.camera and lens_atlas(self.camera, frames.size, [(0, 0)] * len(frames), poses)
+        scene = Scene(
+            pipeline.pyramid(frames.images, frames.depth, lens, tuple(sorted(scales))), lens
+        )
+        likelihood = pipeline.likelihoods[-1]
+        match = likelihood.lay(scene, pipeline.part.hypotheses(poses))
+        value = likelihood.log_likelihood(match)
+        if not likelihood.robust:
+            return value
+        usual = pipeline.judges[-1].background.usual(scene.pyramid.levels[-1])
+        return value - usual[:, None] * match.around.seen.mean(dim=3).sum(dim=(2, 3))
 
-    def _box_misfit(self, match: Match) -> Tensor | float:
-        """(n, h) from 0 up: how badly each silhouette fills the box."""
-        if self.box is None or match.level.cover is None:
-            return 0.0
-        pixels = match.pixels
-        both = torch.cat([-pixels, pixels], dim=2).where(match.cover > 0.4, -1e4)
-        wanted = torch.cat([-self.box[:2], self.box[:2] + self.box[2:]])
-        off = (both.amax(dim=-1) - wanted) / self.box[2:].max()
-        return (off.square().mean(dim=-1) / _BOX_SLACK**2).log1p()
+    def _call(self, function: Callable[..., T], *arguments: Any) -> T:
+        if self.graphs is None or not self.pipeline.traceable:
+            return function(*arguments)
+        return self.graphs(function, *arguments)
 
-    def _fit(self, level: int, match: Match) -> Tensor:
-        return evidence.fit(match, self.background(level), self.outliers or _SCORED_OUTLIERS)
+    def windows(self, boxes: Tensor | None) -> Iterator[list[Window]]:
+        part, form = self.pipeline.part, Form(self.frames.size, self.scales)
+        wanted = [Window(row, (0, 0), form) for row in range(len(self.frames))]
+        if boxes is not None:
+            wanted = [
+                windows.around_box(part, *pair) for pair in zip(wanted, boxes.tolist(), strict=True)
+            ]
+        pieces = [piece for window in wanted for piece in windows.within_memory(part, window)]
+        return windows.batched(part, pieces, _BATCH_BYTES[self.frames.images.is_cpu])
 
-    def merit(self, level: int, guesses: Guesses) -> Tensor:
-        """(n, h) by which guesses are ranked: what makes the score, and what else is known."""
-        on_cpu, merits = guesses.pose.device.type == "cpu", []
-        budget = (2**15 if on_cpu else 2**23) // self.part.levels[level].grid.shape[1]
-        for run in guesses.split(max(1, budget // len(guesses.pose))):
-            match = self.match(level, run)
-            if self.outliers:
-                doubt = -self._fit(level, match).clamp(0.05, 0.999).log()
-                merit = _SHARPNESS_POWER * sharpness(match).clamp_min(1).log() - doubt.log()
-                merit += _SIZE_POWER * run.pose[..., 5] - _BOX_POWER * self._box_misfit(match)
-            else:
-                merit = self.log_likelihood(level, match)
-            merits.append(merit - 1e6 * self._misplaced(run))
-        return torch.cat(merits, dim=1)
+    def observe(self, some: list[Window]) -> _Batch:
+        form, like, corners = some[0].form, self.pipeline.like, [window.corner for window in some]
 
-    def score(self, guesses: Guesses, near: Match | None = None) -> tuple[Tensor, Tensor]:
-        """The score and the fit, each (n, h) from 0 to 1.
+        def cut(planes: Tensor) -> Tensor:
+            if form.size == self.frames.size and [w.frame for w in some] == list(
+                range(len(planes))
+            ):
+                return planes
+            (rows, columns), pairs = form.size, zip(some, corners, strict=True)
+            return torch.stack(
+                [planes[w.frame, ..., y : y + rows, x : x + columns] for w, (x, y) in pairs]
+            )
 
-        The score is the fit to a power that falls as the match gets sharper, so a
-        partial fit must be sharp. A nearly perfect one needs no such proof.
-        They are judged on the finest level's match `near` them, if one is at hand.
-        """
-        match = near or self.match(-1, guesses)
-        fit = self._fit(-1, match).masked_fill(self._misplaced(guesses), 0)
-        doubt = ((_FLAWLESS - fit) / 0.05).clamp(0, 1)
-        if fit.is_cpu and not doubt.any():
-            return fit.sqrt(), fit
-        usual = min(_SHARP, 0.3 * len(match.level.square[0]))  # A small grid cannot be so sharp.
-        power = (usual / sharpness(match).clamp_min(0.1)) ** _SHARPNESS_POWER
-        return fit ** (0.5 + doubt * (power - 0.5).relu()), fit
+        depth = self.frames.depth if self.pipeline.part.extractor.senses else None
+        lens = self.camera and lens_atlas(self.camera, form.size, corners, like)
+        given = (cut(self.frames.images), None if depth is None else cut(depth), lens, form.scales)
+        pyramid, contrasts = self._call(self.pipeline.observe, *given)
+        if some[0].box is None:
+            return _Batch(Scene(pyramid, lens), contrasts, None)
+        boxes = _uploaded([w.box for w in some], like) - _uploaded([2 * c for c in corners], like)
+        scene = Scene(pyramid, lens, boxes, form.reach)
+        away = (places(pyramid)[:, :2] - scene.middles()[:, None]).abs().amax(dim=2)
+        return _Batch(scene, contrasts, away <= form.reach)
 
-    def best(self, level: int, guesses: Guesses, count: int) -> Guesses:
-        """The `count` guesses of most merit, best first."""
-        if guesses.pose.shape[1] == 1:
-            return guesses
-        return self.ranked(guesses, self.merit(level, guesses), count)
+    def run(
+        self,
+        schedule: Schedule,
+        batch: _Batch,
+        rows: list[int] | None = None,
+        earlier: Verdict | None = None,
+    ) -> Verdict:
+        """One schedule on some `rows` of a `batch`, by default all."""
+        count = len(batch.scene.pyramid.levels[0].samples)
+        given = (batch, earlier)
+        if rows is not None and len(rows) < count:
+            # Repeating a row up to a power of 2 leaves few shapes to compile.
+            padded = min(count, 2 ** math.ceil(math.log2(len(rows)))) if self.graphs else len(rows)
+            index = _uploaded(
+                rows + rows[:1] * (padded - len(rows)), self.pipeline.like, torch.int64
+            )
+            given = each_tensor(lambda tensor: tensor[index], given)
+        if self.starts is not None and schedule.whitened:
+            schedule = schedule.scaled(self.starts / _USUAL_STARTS)
+        verdict = self._call(self.pipeline.run, schedule, self.limits, *given[0], given[1])
+        if rows is None or len(rows) == len(verdict.score):
+            return verdict
+        return each_tensor(lambda tensor: tensor[: len(rows)], verdict)
 
-    def ranked(self, guesses: Guesses, merit: Tensor, count: int, apart: float = 0) -> Guesses:
-        """The `count` best guesses by `merit` (n, h), best first.
+    def settle(self, batch: _Batch) -> Verdict:
+        """A cheap schedule on every window, then a longer one on all that it leaves in doubt."""
+        tuning = self.pipeline.part.tuning
+        if batch.contrasts is None:
+            return self.run(tuning.grid, batch)
+        if batch.scene.boxes is not None:
+            return self.run(tuning.boxed, batch)
+        verdict = self.run(
+            tuning.quick if self.pipeline.part.extractor.senses else tuning.quick_flat, batch
+        )
+        longer = [self._longer(*row) for row in verdict.measures[:, 0].tolist()]
+        for schedule in (tuning.close, tuning.thorough):
+            if rows := [row for row, wanted in enumerate(longer) if wanted is schedule]:
+                verdict = _with_rows(verdict, rows, self.run(schedule, batch, rows, verdict))
+        return verdict
 
-        A guess goes last if a better one is the same pose, or, given `apart`, is
-        within that many radii of it.
-        """
-        pose = guesses.pose
-        if count > 1:
-            near = (apart or 0.1) * self.part.radius
-            unit = constants.like(pose, near, near, *((1e9,) * 4 if apart else (8, 8, 8, 0.1)))
-            same = torch.cdist(pose / unit, pose / unit) < 1
-            rank = merit.argsort(dim=1, descending=True).argsort(dim=1)
-            merit = merit - 1e5 * (same & (rank[:, :, None] > rank[:, None])).any(dim=2)
-        return guesses.take(merit.topk(min(count, merit.shape[1]), dim=1).indices)
+    def _longer(self, score: float, fit: float, settled: float, *busy: float) -> Schedule | None:
+        """The schedule that a quick verdict with these measures leaves to do."""
+        tuning, likelihood = self.pipeline.part.tuning, self.pipeline.likelihoods[-1]
+        least, calm = tuning.ranking.plain
+        # A sensor's noise on the wall is no clutter.
+        ring = [
+            total for total, plane in zip(busy, likelihood.planes, strict=False) if not plane.sensed
+        ]
+        plain = (
+            score >= least and max(ring, default=math.inf) < calm * likelihood.level.ring.shape[1]
+        )
+        if not (plain or (score > 0 and fit >= tuning.ranking.certain)):
+            return tuning.thorough
+        directed = any(plane.spin for plane in likelihood.planes)  # Colours fit false tilts too.
+        return None if settled and directed else tuning.close
 
-    def overlap(self, found: Guesses, guess: Guesses) -> float:
-        """The largest share of one `guess` (1, 1) that one of those `found` (1, k) covers."""
-        match = self.match(0, guess.joined(found))
-        cells = zip(match.pixels[0], match.cover[0], strict=True)
-        own, *others = (pixels.T[cover[0] > 0.5] for pixels, cover in cells)
-        reach = match.level.cell * float(match.guesses.pose[..., 5].max().exp()) * 0.7
-        shares = [(torch.cdist(own, other) < reach).any(dim=1).float().mean() for other in others]
-        return float(torch.stack(shares).nan_to_num(1).max())
+    @staticmethod
+    def _in_frames(verdict: Verdict, some: list[Window]) -> Verdict:
+        """From the pixels of `some` windows to those of their frames."""
+        if not any(any(window.corner) for window in some):
+            return verdict
+        pose = verdict.hypotheses.pose
+        corners = _uploaded([(*window.corner, 0, 0, 0, 0) for window in some], pose)
+        return verdict._replace(hypotheses=verdict.hypotheses.at(pose + corners[:, None]))
+
+
+def _with_rows(verdict: Verdict, rows: list[int], newer: Verdict) -> Verdict:
+    """`verdict` with its `rows` replaced."""
+    if len(rows) == len(verdict.score):
+        return newer
+    index = _uploaded(rows, verdict.score, torch.int64)
+    return each_tensor(lambda old, new: old.index_copy(0, index, new), verdict, newer)

@@ -14,7 +14,7 @@ from posetorch.core.records import Record
 from posetorch.geometry.poses import as_tensor
 
 
-class Mesh(Record):
+class Mesh(Record, kind="mesh"):
     """A triangle mesh. Shading is smooth across faces that share vertices.
 
     Attributes:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from posetorch.geometry import rotations
 from posetorch.render.mesh import Mesh
 
 
@@ -45,3 +46,11 @@ def box(size: Sequence[float], color: Any, tiles: int = 1) -> Mesh:
         corners = points.roll(axis, dims=1) * torch.tensor(size) / 2
         sides.append(Mesh(corners, faces, color, closed=True))
     return Mesh.join(sides)
+
+
+def peg(
+    radius: float, height: float, color: Any, x: float, y: float, z: float, sides: int = 24
+) -> Mesh:
+    """A cylinder or prism that stands on the plane `z`, towards the camera."""
+    solid = lathe([(0, 0), (0, radius), (height, radius), (height, 0)], color, sides)
+    return solid.moved((x, y, z), rotations.about("y", torch.tensor(90.0)))

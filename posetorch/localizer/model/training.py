@@ -12,18 +12,20 @@ from posetorch.bases.directions import Basis, Polynomial, tune_kernels
 from posetorch.data.frames import Frames, to_float
 from posetorch.features import filters
 from posetorch.features.channels import check_frames
+from posetorch.features.pyramid import homogeneous
 from posetorch.geometry import perspective
 from posetorch.geometry.camera import Camera
 from posetorch.localizer import ranging
-from posetorch.localizer.charts import Charts
-from posetorch.localizer.gaussian import Level, fit_gaussian, regress
-from posetorch.localizer.maps import Guesses, build_maps
-from posetorch.localizer.matching import backdrop
-from posetorch.localizer.planes import Extractor
-from posetorch.localizer.sampling import Sample
-from posetorch.localizer.survey import Survey, border, placed, silhouettes
+from posetorch.localizer.features import sampling
+from posetorch.localizer.features.planes import Extractor, column
+from posetorch.localizer.features.pyramid import build_pyramid, rung
+from posetorch.localizer.features.wavelet import WaveletFeatures
+from posetorch.localizer.model.charts import Charts
+from posetorch.localizer.model.gaussian import fit_gaussian, regress
+from posetorch.localizer.model.level import Level, backdrop
+from posetorch.localizer.model.survey import Survey, border, placed, silhouettes
+from posetorch.localizer.scene import along_rays, lens_atlas
 
-_SCALE_STEP = 0.15  # Views at other scales are filtered at the nearest multiple of this.
 _MAX_KERNELS = 1024
 
 Cut = Callable[[Tensor], Tensor]
@@ -38,7 +40,7 @@ class Plan:
         learners: (N, 1 or 2) the charts that each view is read in, or -1.
         camera: The views', if they are metric.
         separate: Whether only the part's own share of each cell is learnt.
-        ranged: Whether the part's relief is learnt, for a sensor to range it by.
+        ranged: Whether the part's depth is learnt, for a sensor to range it by.
     """
 
     extractor: Extractor
@@ -76,9 +78,8 @@ def _cutter(plan: Plan, pose: Tensor, size: tuple[int, int]) -> tuple[Tensor, Cu
     reach = (plan.survey.radius + 4.5 * plan.cells[0]) * stretched * float(pose[:, 5].max().exp())
     step = plan.cells[0] / 2  # Corners on the samples leave each view its own phase among them.
     # Wavelets are tied to the frame's own grid.
-    height, width = (
-        size if plan.extractor.taps else (min(n, math.ceil(2 * reach + step)) for n in size)
-    )
+    whole = isinstance(plan.extractor, WaveletFeatures)
+    height, width = size if whole else (min(n, math.ceil(2 * reach + step)) for n in size)
     room = pose.new_tensor([size[1] - width, size[0] - height])
     corners = (((pose[:, :2] - reach) / step).floor() * step).round().clamp_min(0).minimum(room)
     listed = list(enumerate(corners.long().tolist()))
@@ -90,7 +91,7 @@ def _cutter(plan: Plan, pose: Tensor, size: tuple[int, int]) -> tuple[Tensor, Cu
 
 
 def read_features(frames: Frames, plan: Plan) -> dict[str, Tensor]:
-    """For each level, (n, charts, C + 1, M): the features on its grid, and the cover."""
+    """For each level, (n, charts, C + 1, M): the features on its grid, and the alpha."""
     extractor, pose = plan.extractor, placed(plan.poses, frames)
     check_frames(frames, extractor.channels)
     corners, cut = _cutter(plan, pose, frames.size)
@@ -112,28 +113,29 @@ def read_features(frames: Frames, plan: Plan) -> dict[str, Tensor]:
     chart = plan.learners[list(frames.rows)].clamp_min(0)
     pose = pose[:, None].repeat(1, chart.shape[1], 1)
     pose[..., 2:5] = plan.charts.inside(pose[..., 2:5], chart)
-    steps, layer = (pose[..., 5] / _SCALE_STEP).round().unique(return_inverse=True)
     warp = None if plan.camera is None else perspective.stretch(plan.camera, pose[..., :2])[0]
-    in_frame = Guesses(pose, chart, layer * (not extractor.taps), warp)
-    guesses = in_frame.at(pose - functional.pad(corners, (0, 4))[:, None])
-    scales = (steps * _SCALE_STEP).exp().tolist()
+    scales = tuple(sorted({rung(scale) for scale in pose[:, 0, 5].exp().tolist()}))
     ranges = None
     if depth is not None:
-        ranges = cut(ranging.along_rays(depth, extractor.depth_kind, plan.camera))
-    levels = build_maps(extractor, images, ranges, plan.cells, scales, (0, 0), masks, outline)
-    reduced = {}
-    for index, (cell, maps) in enumerate(zip(plan.cells, levels, strict=True)):
-        sample = Sample(extractor, maps, guesses, plan.grid(cell))
-        features, cover = sample.features, sample.further[:, :, -1:]
+        lens = plan.camera and lens_atlas(plan.camera, frames.size, [(0, 0)], pose)
+        ranges = cut(along_rays(depth, extractor.depth_kind, lens))
+    pyramid = build_pyramid(extractor, images, ranges, plan.cells, scales, masks, outline)
+    in_cut = pose - functional.pad(corners, (0, 4))[:, None]
+    planes, layer, reduced = extractor.planes, pyramid.nearest(pose[..., 5]), {}
+    for index, (cell, atlas) in enumerate(zip(plan.cells, pyramid.levels, strict=True)):
+        grid = plan.grid(cell)
+        points = homogeneous(torch.cat([grid, plan.ring(cell)], dim=1))
+        _, values, further = sampling.sample(planes, atlas, in_cut, warp, points, layer)
+        features, ring = values.tensor_split([grid.shape[1]], dim=-1)
+        alpha = further[:, :, -1:, : grid.shape[1]]
         if plan.separate:
-            ring = Sample(extractor, maps, guesses, plan.ring(cell)).features
-            features = features - (1 - cover) * backdrop(extractor, ring)
-        reduced[str(index)] = torch.cat([features, cover], dim=2)
+            features = features - (1 - alpha) * backdrop(planes, ring)
+        reduced[str(index)] = torch.cat([features, alpha], dim=2)
     if plan.ranged and depth is not None and plan.camera is not None:
         grid, placement = plan.grid(plan.cells[0]), plan.survey.placement
-        behind = ranging.relief(depth * shown, in_frame, grid, placement, plan.camera)
+        behind = ranging.relative_depth(depth * shown, pose, grid, placement, plan.camera)
         usual = behind.nanmedian(dim=-1, keepdim=True).values.nan_to_num()
-        reduced["relief"] = behind.where(behind.isfinite(), usual)
+        reduced["depth"] = behind.where(behind.isfinite(), usual)
     return reduced
 
 
@@ -163,7 +165,7 @@ def fit_level(
     plan: Plan,
     cell: float,
     features: Tensor,
-    relief: Tensor | None,
+    behind: Tensor | None,
     *,
     L: int | None,
     rows: bool,
@@ -175,21 +177,21 @@ def fit_level(
     used = plan.learners >= 0
     values = features[used]
     reached = values[:, -1].amax(dim=0) > 0.02  # The paper's region A.
-    values, cover = values[:, :-1, reached], values[:, -1:, reached]
-    grid, each = plan.grid(cell)[:, reached], plan.extractor.each
+    values, alpha = values[:, :-1, reached], values[:, -1:, reached]
+    grid, planes = plan.grid(cell)[:, reached], plan.extractor.planes
     basis, penalty = _basis(plan, values, cell, L)
-    design = basis(*plan.tilts())[:, 0]
+    design = basis(*plan.tilts())
     covering = slip = depths = None
     if robust:  # Every view is brought to the same brightness, since a match may shift.
-        share = cover if plan.separate else torch.ones_like(cover)
+        share = alpha if plan.separate else torch.ones_like(alpha)
         level = values.sum(dim=2, keepdim=True) / share.sum(dim=2, keepdim=True).clamp_min(1e-6)
-        level = level * each("lit", values)
+        level = level * column(planes, "lit", values)
         values = values - (level - level.mean(dim=0)) * share
         if plan.separate:
-            covering, slip = regress(design, cover, penalty)
-            slip = slip * level.mean(dim=0)  # An error of the cover is not one of colour.
-    if relief is not None and covering is not None:
-        depths, _ = regress(design, relief[used][:, None, reached] * cover, penalty)
+            covering, slip = regress(design, alpha, penalty)
+            slip = slip * level.mean(dim=0)  # An error of the alpha is not one of colour.
+    if behind is not None and covering is not None:
+        depths, _ = regress(design, behind[used][:, None, reached] * alpha, penalty)
     density = fit_gaussian(
         design,
         values,
@@ -199,6 +201,6 @@ def fit_level(
         varying=varying,
         floor=1.0 if robust else 0.01,
         slip=slip,
-        counted=each("counted", values),
+        counted=column(planes, "counted", values),
     )
     return Level(cell, grid, plan.ring(cell), basis, density, covering, depths)

@@ -1,62 +1,87 @@
 """The density of one level's features, given the pose (Pösl, section 2.2)."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from posetorch.bases.directions import Basis
 from posetorch.bases.regression import ridge
 from posetorch.core.linalg import principal_axes
 from posetorch.core.records import Record
 
+_MOST_LOG_GAIN = 3.0  # Few views stand behind a varying variance, so it stays within 20 times.
+_LOG_SQUARE_BIAS = 1.27  # The logarithm of a squared normal variable is this low on average.
+_VARIANCE_PENALTY = 0.03  # Of the design's mean energy: squares are far noisier than means.
+
 
 @dataclass
-class Gaussian(Record):
+class Gaussian(Record, kind="gaussian"):
     """A normal density over M cells of C planes.
 
     Attributes:
         coefficients: (L, C, M) the mean's, in the basis that the design came from.
         variance: (C, M) of each cell, given its left neighbour.
         left: (M,) int64, each cell's left neighbour, if rows are dependent.
-        carry: (C, M) how much of that neighbour's residual the cell repeats.
+        autoregression: (C, M) how much of that neighbour's residual the cell repeats.
         factors: (rank, C M) what whitened residuals share; removing their part along
             these, r - r F^T F, leaves the independent noise.
-        swell: (L, C, M) the logarithm of a gain on the variance, if it varies.
+        log_variance: (L, C, M) the logarithm of a gain on the variance, if it varies.
     """
 
     coefficients: Tensor
     variance: Tensor
     left: Tensor | None = None
-    carry: Tensor | None = None
+    autoregression: Tensor | None = None
     factors: Tensor | None = None
-    swell: Tensor | None = None
+    log_variance: Tensor | None = None
 
     def mean(self, design: Tensor) -> Tensor:
         """(..., C, M) at the basis values `design` (..., L)."""
         return _combine(design, self.coefficients)
 
+    def log_gain(self, design: Tensor) -> Tensor | None:
+        """(..., C, M) the logarithm of the gain on the variance, if that varies."""
+        if self.log_variance is None:
+            return None
+        return _combine(design, self.log_variance).clamp(-_MOST_LOG_GAIN, _MOST_LOG_GAIN)
+
     def spread(self, design: Tensor) -> Tensor:
         """The variance, (C, M) or (..., C, M)."""
-        if self.swell is None:
-            return self.variance
-        return self.variance * _combine(design, self.swell).clamp(-3, 3).exp()
+        log_gain = self.log_gain(design)
+        return self.variance if log_gain is None else self.variance * log_gain.exp()
+
+    def root(self, inflation: float = 1.0) -> tuple[Tensor | None, float]:
+        """G such that I - G^T G is the square root of I - F^T F; and the latter's log determinant.
+
+        `inflation` first multiplies the variance along each factor.
+        """
+        if self.factors is None:
+            return None, 0.0
+        factors = self.factors.cpu().double()
+        shares, axes = torch.linalg.eigh(factors @ factors.T)
+        shares = shares.clamp(1e-12, 1 - 1e-12)
+        left = 1 / (1 + inflation * shares / (1 - shares))
+        root = ((1 - left.sqrt()) / shares).sqrt()[:, None] * axes.T @ factors
+        return root.to(self.factors), float(left.log().sum())
 
     def only(self, planes: list[int]) -> "Gaussian":
         """The density of some planes, with the others held at their mean."""
+        if len(planes) == len(self.variance):
+            return self
         factors = self.factors
         if factors is not None:
             factors = factors.unflatten(1, self.variance.shape)[:, planes].flatten(1)
-        carry, swell = (t if t is None else t[..., planes, :] for t in (self.carry, self.swell))
+        autoregression, log_variance = (
+            t if t is None else t[..., planes, :] for t in (self.autoregression, self.log_variance)
+        )
         coefficients, variance = self.coefficients[:, planes], self.variance[planes]
-        return Gaussian(coefficients, variance, self.left, carry, factors, swell)
+        return Gaussian(coefficients, variance, self.left, autoregression, factors, log_variance)
 
     def decorrelate(self, residuals: Tensor) -> Tensor:
         """`residuals` (..., C, M) less what each left neighbour predicts."""
-        if self.left is None or self.carry is None:
+        if self.left is None or self.autoregression is None:
             return residuals
-        return residuals - self.carry * residuals[..., self.left]
+        return residuals - self.autoregression * residuals[..., self.left]
 
     def shared(self, whitened: Tensor) -> Tensor:
         """The part of `whitened` residuals (..., C, M) that the factors explain."""
@@ -112,9 +137,9 @@ def fit_gaussian(
     model = Gaussian(coefficients, residuals.new_empty(0))
     if left is not None:
         beside = residuals[..., left]
-        carry = (residuals * beside).mean(dim=0) / (beside.square().mean(dim=0) + floor)
+        autoregression = (residuals * beside).mean(dim=0) / (beside.square().mean(dim=0) + floor)
         starts = left == torch.arange(len(left), device=left.device)
-        model.left, model.carry = left, carry.masked_fill(starts, 0)
+        model.left, model.autoregression = left, autoregression.masked_fill(starts, 0)
         residuals = model.decorrelate(residuals)
     model.variance = residuals.square().mean(dim=0) + floor
     rank = min(rank, len(residuals) // 4, residuals[0].numel() // 4)
@@ -129,11 +154,10 @@ def fit_gaussian(
             model.variance = rest.square().mean(dim=0) + floor
         residuals = rest
     if varying:
-        # The logarithm of a squared normal variable is 1.27 too low on average.
         ratio = ((residuals.square() + floor) / model.variance).log()
-        ratio = ratio + 1.27 * (1 - floor / model.variance)
-        penalty = float(design.square().sum()) / design.shape[1] * 0.03
-        model.swell, _ = regress(design, ratio, penalty)
+        ratio = ratio + _LOG_SQUARE_BIAS * (1 - floor / model.variance)
+        penalty = float(design.square().sum()) / design.shape[1] * _VARIANCE_PENALTY
+        model.log_variance, _ = regress(design, ratio, penalty)
     return model
 
 
@@ -147,45 +171,3 @@ def gaussian_log_density(model: Gaussian, design: Tensor, features: Tensor) -> T
     squares = squares - whitened * model.shared(whitened)
     volume = (-model.factors.square().sum(dim=1)).log1p().sum()
     return (volume - squares.sum(dim=(-2, -1))) / 2
-
-
-@dataclass
-class Level(Record):
-    """The model at one cell size.
-
-    Attributes:
-        cell: The grid's spacing, in the training views' pixels.
-        grid: (2, M) the cells, from the object's origin at roll 0.
-        ring: (2, R) places just outside the object, which show its background.
-        density: Of the features; with `cover`, of the object's share of them.
-        cover: (L, 1, M) the share of each cell that the object covers.
-        relief: (L, 1, M) mm from the pivot to the surface, times the cover.
-    """
-
-    cell: float
-    grid: Tensor
-    ring: Tensor
-    basis: Basis
-    density: Gaussian
-    cover: Tensor | None
-    relief: Tensor | None
-
-    @cached_property
-    def places(self) -> Tensor:
-        """(2, M + R) the grid, then the ring."""
-        with torch.inference_mode(False):  # So that gradients can pass through it.
-            return torch.cat([self.grid, self.ring], dim=1)
-
-    @cached_property
-    def square(self) -> tuple[Tensor, Tensor]:
-        """For each pixel (side, side) of a picture, the nearest cell and whether it is one."""
-        cells = (self.grid - self.grid.amin(dim=1, keepdim=True)).T / self.cell
-        side = 4 * (round(float(cells.max())) // 4 + 1)
-        steps = torch.arange(side).to(cells)
-        away, nearest = torch.cdist(torch.cartesian_prod(steps, steps).flip(1), cells).min(dim=1)
-        return nearest.view(side, side), (away < 0.5).view(side, side).to(cells)
-
-    def covered(self, design: Tensor) -> Tensor:
-        """(..., 1, M) `cover` at `design` (..., L), unclamped so that it is linear."""
-        assert self.cover is not None
-        return _combine(design, self.cover)

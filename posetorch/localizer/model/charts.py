@@ -6,7 +6,6 @@ R = Rz(roll) Rx(pitch) Ry(yaw) Rx(pole), with pole = 90 or -90. Chart 0 has pole
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -22,7 +21,7 @@ _MARGIN = 3.0  # How far past its training views a chart is trusted.
 
 
 @dataclass
-class Charts(Record):
+class Charts(Record, kind="localizer.charts"):
     """The charts that the training views need.
 
     Attributes:
@@ -54,11 +53,11 @@ class Charts(Record):
                 low.append(-high[-1])
         return cls(angles.new_tensor(poles), torch.stack(low), torch.stack(high), yaws)
 
-    @cached_property
-    def ends(self) -> Tensor:
-        """(c, 2, 5) `low` and `high`, after an x, y and roll without bounds."""
-        free = self.low.new_full((len(self.low), 3), 1e6)
-        return torch.stack([torch.cat([-free, self.low], 1), torch.cat([free, self.high], 1)], 1)
+    def rotation(self, angles: Tensor, chart: Tensor) -> Tensor:
+        """The rotations (..., 3, 3) that `angles` (..., 3) stand for in `chart` (...)."""
+        if len(self.poles) == 1:
+            return rotations.composed(angles, "zxy")
+        return rotations.composed(torch.cat([angles, self.poles[chart, None]], dim=-1), "zxyx")
 
     def home(self, angles: Tensor) -> Tensor:
         """The chart (...) that serves each of the true `angles` (..., 3) best."""
@@ -81,21 +80,22 @@ class Charts(Record):
         return torch.stack([home, other], dim=1)
 
     def _turned(self, angles: Tensor, turn: Tensor) -> Tensor:
-        if len(self.poles) == 1:
-            return angles
-        roll, pitch, yaw = angles.unbind(-1)
-        rotation = rotations.from_angles(pitch, yaw, roll) @ rotations.about("x", turn)
+        rotation = rotations.composed(torch.cat([angles, turn[..., None]], dim=-1), "zxyx")
         pitch, yaw, roll = rotations.to_angles(rotation)
         return angles.where(turn[..., None] == 0, torch.stack([roll, pitch, yaw], -1))
 
     def inside(self, angles: Tensor, chart: Tensor) -> Tensor:
         """True `angles` (..., 3) as those of `chart` (...)."""
         angles = torch.cat([angles[..., :2], self.yaws.unwrap(angles[..., 2:])], dim=-1)
-        return self._turned(angles, -self.poles[chart].to(angles))
+        return (
+            angles if len(self.poles) == 1 else self._turned(angles, -self.poles[chart].to(angles))
+        )
 
     def outside(self, angles: Tensor, chart: Tensor) -> Tensor:
         """The true angles (..., 3) of those in `chart` (...)."""
-        return self._turned(angles, self.poles[chart].to(angles))
+        return (
+            angles if len(self.poles) == 1 else self._turned(angles, self.poles[chart].to(angles))
+        )
 
 
 def roll_excess(angles: Tensor, rolls: tuple[float, float]) -> Tensor:

@@ -10,9 +10,9 @@ from posetorch.core.errors import InputError
 from posetorch.data.frames import Frames, to_float
 from posetorch.data.views import Views
 from posetorch.features import filters
-from posetorch.features.channels import Channel, Edges, check_frames, measured
-from posetorch.localizer.placement import Placement
-from posetorch.localizer.planes import Extractor
+from posetorch.features.channels import check_frames, measured
+from posetorch.localizer.features.planes import Extractor
+from posetorch.localizer.model.placement import Placement
 
 _SURVEYED = 32
 
@@ -111,38 +111,23 @@ def survey(views: Views, device: torch.device, radius: float | None) -> Survey:
     return Survey(batches[0], placement, radius, outlined, "rendered" in views.labels)
 
 
-def make_extractor(
-    channels: list[Channel], kind: str | None, taps: int | None, cell: float, seen: Survey
-) -> Extractor:
-    """The extractor of `channels`, with its units taken from the views `seen`."""
+def make_extractor(blank: Extractor, listed: int, cell: float, seen: Survey) -> Extractor:
+    """A `blank` extractor with its planes and units, from the views `seen`.
+
+    The channels after the first `listed` only propose poses.
+    """
     sample = seen.sample
-    listed = len(channels)
-    sees = any(channel.intensity for channel in channels)
-    if sees and not taps and not any(isinstance(c, Edges) for c in channels):
-        channels = [*channels, Edges()]  # The search needs them, listed or not.
-    check_frames(sample, channels)
-    images, unit = to_float(sample.images), 1.0
+    check_frames(sample, blank.channels)
+    images = to_float(sample.images)
     depth = None if sample.depth is None else sample.depth.to(images)
-    if kind == "sensor" and depth is not None:
-        unit = _depth_unit(depth, silhouettes(sample, kind), taps, cell)
-    extractor = Extractor(channels, kind, taps, unit, [])
-    rows, columns = (max(2, round(2 * side / cell)) for side in sample.size)
-    raw = extractor.raw(images, depth, int(cell) if taps else (rows, columns))
-    planes = []
-    for index, (channel, values) in enumerate(zip(channels, raw[:-1], strict=True)):
-        planes += extractor.describe(channel, values, index < listed, seen.rendered)
-    return replace(extractor, planes=planes)
-
-
-def _depth_unit(depth: Tensor, masks: Tensor, taps: int | None, cell: float) -> float:
-    depth, known = measured(depth, "sensor")
-    on_part = depth.where(known * masks > 0, torch.nan)
-    if on_part.isnan().all():
-        raise InputError("depth: nothing on the part was measured in the training views")
-    if taps:
-        middle = on_part.flatten(1).nanmedian(dim=1).values[:, None, None]
-        return max(8 * float((on_part - middle).abs().nanmedian()), 1e-3)
-    gap = max(1, round(cell))
-    across = on_part[:, gap:, gap:] - on_part[:, gap:, :-gap]
-    down = on_part[:, gap:, gap:] - on_part[:, :-gap, gap:]
-    return max(float(across.hypot(down).nanmedian().nan_to_num()) * cell / gap, 1e-3)
+    if blank.depth_kind == "sensor" and depth is not None:
+        filled, known = measured(depth, "sensor")
+        on_part = filled.where(known * silhouettes(sample, "sensor") > 0, torch.nan)
+        if on_part.isnan().all():
+            raise InputError("depth: nothing on the part was measured in the training views")
+        blank = blank.measuring(on_part, cell)
+    planes, depth = [], None if depth is None else blank.prepared(depth)
+    for index, values in enumerate(blank.raw(images, depth, cell)[:-1]):
+        described = blank.describe(blank.channels[index], values, seen.rendered)
+        planes += [replace(plane, counted=index < listed) for plane in described]
+    return replace(blank, planes=planes)

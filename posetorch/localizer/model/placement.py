@@ -28,23 +28,23 @@ def _packed(poses: Poses) -> Tensor:
 
 
 def _rotation(pose: Tensor) -> Tensor:
-    return rotations.from_angles(pose[:, 3], pose[:, 4], pose[:, 2])
+    return rotations.composed(pose[:, 2:5], "zxy")
 
 
 @dataclass
-class Placement(Record):
+class Placement(Record, kind="localizer.placement"):
     """Where the model's grid sits on the object.
 
     Attributes:
         pivot: (3,) from the origin to the part's middle, in the upright object's frame,
             in pixels at scale 1. None if the origin is near enough to serve.
-        density: Pixels per mm at scale 1, if the training views had a camera and z.
+        pixels_per_mm: At scale 1, if the training views had a camera and z.
         focal: That camera's focal length, in pixels.
         up: The mesh's axis that points up.
     """
 
     pivot: Tensor | None = None
-    density: float | None = None
+    pixels_per_mm: float | None = None
     focal: float | None = None
     up: str = "-y"
 
@@ -60,12 +60,12 @@ class Placement(Record):
             return cls(up=up)
         if poses.z.median() <= 0:
             raise InputError("z: expected distances in front of the camera, in mm")
-        focal = float(views.camera.matrix[:2, :2].det().sqrt())
+        focal = views.camera.focal
         return cls(None, focal / float(poses.z.median()), focal, up)
 
     def pivot_of(self, poses: Poses, camera: Camera | None, middles: Tensor) -> Tensor:
         """The point of the object that projects nearest to the pixels `middles` (n, 2)."""
-        if camera is None or self.density is None:
+        if camera is None or self.pixels_per_mm is None:
             pose = _packed(poses).to(middles)
             rows = _rotation(pose)[:, :2] * pose[:, 5:, None].exp()
             wanted = (middles - pose[:, :2]).nan_to_num()
@@ -73,7 +73,7 @@ class Placement(Record):
             rotation, origin = (p.to(middles) for p in perspective.metric(poses, camera))
             rays = camera.rays(middles)[:, :2]
             rows = rotation[:, :2] - rays[..., None] * rotation[:, 2:]
-            wanted = (rays * origin[:, 2:] - origin[:, :2]) * self.density
+            wanted = (rays * origin[:, 2:] - origin[:, :2]) * self.pixels_per_mm
         rows = rows.flatten(0, 1)
         normal = rows.T @ rows + 1e-4 * len(rows) * torch.eye(3).to(rows)
         return torch.linalg.solve(normal, rows.T @ wanted.flatten())
@@ -81,14 +81,14 @@ class Placement(Record):
     def inward(self, poses: Poses, camera: Camera | None = None) -> Tensor:
         """The pivot's poses (N, 6); x and y are NaN where `poses` have none."""
         pose = _packed(poses)
-        if camera is None or self.density is None:
+        if camera is None or self.pixels_per_mm is None:
             return pose if self.pivot is None else self._shifted(pose, self.pivot)
         rotation, point = perspective.metric(poses, camera)
         if self.pivot is not None:
-            point = point + rotation @ self.pivot.to(point) / self.density
+            point = point + rotation @ self.pivot.to(point) / self.pixels_per_mm
             pose = _packed(perspective.apparent(rotation, point, camera))
         scale = perspective.stretch(camera, pose[:, :2])[1] / point.norm(dim=1)
-        return torch.cat([pose[:, :5], (scale / self.density).log()[:, None]], dim=1)
+        return torch.cat([pose[:, :5], (scale / self.pixels_per_mm).log()[:, None]], dim=1)
 
     @staticmethod
     def _shifted(pose: Tensor, offset: Tensor) -> Tensor:
@@ -97,9 +97,9 @@ class Placement(Record):
 
     def point(self, pose: Tensor, camera: Camera) -> Tensor:
         """The pivot (..., 3) in the camera's frame, by its apparent size."""
-        assert self.density is not None
+        assert self.pixels_per_mm is not None
         _, power = perspective.stretch(camera, pose[..., :2])
-        distance = power / (self.density * pose[..., 5].exp())
+        distance = power / (self.pixels_per_mm * pose[..., 5].exp())
         return functional.normalize(camera.rays(pose[..., :2]), dim=-1) * distance[..., None]
 
     def outward(self, pose: Tensor) -> Poses:
@@ -110,11 +110,11 @@ class Placement(Record):
 
     def outward_metric(self, pose: Tensor, point: Tensor, camera: Camera) -> Poses:
         """Undo `inward` for a pivot at `point` (N, 3), and add the mesh's transform."""
-        assert self.density is not None
+        assert self.pixels_per_mm is not None
         rotation = perspective.facing(point) @ _rotation(pose)
         poses = self.outward(pose).replace(z=point[:, 2])
         if self.pivot is not None:
-            point = point - rotation @ self.pivot / self.density
+            point = point - rotation @ self.pivot / self.pixels_per_mm
             poses = perspective.apparent(rotation, point, camera).replace(scale=poses.scale)
         upright = constants.constant(pose, perspective.upright, self.up)
         return poses.replace(matrix=perspective.transform(rotation @ upright, point))

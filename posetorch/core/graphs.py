@@ -1,0 +1,86 @@
+"""Running tensor functions as whole compiled graphs, one for each shape of their arguments."""
+
+import warnings
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+T = TypeVar("T")
+
+
+def each_tensor(change: Callable[..., Tensor], tree: T, *others: T) -> T:
+    """`tree`, of tuples and named tuples, with `change` applied to each of its tensors.
+
+    `change` also gets the tensors at the same place in the `others`.
+    """
+    if isinstance(tree, Tensor):
+        return cast(T, change(tree, *others))
+    if not isinstance(tree, tuple):
+        return tree
+    fields = [each_tensor(change, *same) for same in zip(tree, *cast(Any, others), strict=True)]
+    return cast(T, getattr(tree, "_make", tuple)(fields))
+
+
+def _tensors(leaves: list[Any]) -> list[Tensor]:
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+
+def _refilled(leaves: list[Any], spec: Any, tensors: Any) -> Any:
+    """The tree of `leaves`, with `tensors` in the place of its own."""
+    fresh = iter(tensors)
+    return pytree.tree_unflatten([next(fresh) if leaf is Tensor else leaf for leaf in leaves], spec)
+
+
+def _hollow(leaves: list[Any]) -> list[Any]:
+    return [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+
+
+class Graphs:
+    """Compiles each function that it is asked to run, with `torch.compile`'s `options`.
+
+    A function is first traced to plain operators. That fails if it waits for the device,
+    and it makes the graph hold every constant that it reads, as a CUDA graph needs.
+    Arguments that are not tensors must be hashable, and select the graph.
+    """
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self.options = options
+        self._compiled: dict[Hashable, Callable[[list[Tensor]], Any]] = {}
+
+    def __reduce__(self) -> Any:
+        return Graphs, (self.options,)  # A copy has other tensors, so it compiles anew.
+
+    def __call__(self, function: Callable[..., T], *arguments: Any) -> T:
+        """`function(*arguments)`."""
+        leaves, spec = pytree.tree_flatten(arguments)
+        tensors, hollow = _tensors(leaves), _hollow(leaves)
+        forms = tuple((t.shape, t.stride(), t.dtype, t.device) for t in tensors)
+        if (run := self._compiled.get(key := (function, spec, tuple(hollow), forms))) is not None:
+            return run(tensors)
+        with warnings.catch_warnings():  # An FFT runs as it does uncompiled, which is as meant.
+            warnings.filterwarnings("ignore", "Torchinductor does not support code generation")
+            run = self._compile(lambda given: function(*_refilled(hollow, spec, given)), tensors)
+            result = run(tensors)
+        self._compiled[key] = run
+        return result
+
+    def _compile(self, call: Callable[[Any], Any], tensors: list[Tensor]) -> Any:
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        leaves, spec = pytree.tree_flatten(call(tensors))  # This also fills the caches.
+        hollow, replayed = _hollow(leaves), tensors[0].is_cuda
+        traced = make_fx(lambda *given: _tensors(pytree.tree_leaves(call(given))))(*tensors)
+        options = {"fullgraph": True, "dynamic": False} | self.options
+        if replayed and not options.keys() & {"mode", "options", "backend"}:
+            options["mode"] = "reduce-overhead"
+        compiled = torch.compile(traced.forward, **options)
+
+        def run(given: list[Tensor]) -> Any:
+            results = compiled(*given)
+            # The next replay of a CUDA graph writes over its results.
+            return _refilled(hollow, spec, map(torch.clone, results) if replayed else results)
+
+        return run

@@ -1,0 +1,1 @@
+"""What is learnt of one part, and how."""

@@ -1,0 +1,1 @@
+"""Proposers: from a frame to hypotheses."""

@@ -1,0 +1,1 @@
+"""Evidence for hypotheses: which to keep, and how sure the best is."""

@@ -1,0 +1,1 @@
+"""The likelihood of hypotheses, and the solvers that raise it."""

@@ -1,0 +1,228 @@
+"""The constants of the search, each with its reason. A model is saved with its own.
+
+Variances are in units of each plane's noise, and lengths in cells unless they say otherwise.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+
+from posetorch.core.records import Record
+
+
+@dataclass(frozen=True)
+class Proposing(Record, kind="tuning.proposing"):
+    """Of the correlation with templates, and of the paper's grid."""
+
+    nearby: float = 1.5  # The blur that a plane is compared with, to leave its detail.
+    sharpening: float = 0.6  # The share of that blur taken off; all of it, for brightness.
+    # Where brightness, directions and hues stop counting more, so that no one edge decides.
+    saturations: tuple[float, float, float] = (1.5, 3.0, 5.0)
+    calm_energy: float = 0.02  # Keeps a blank place from being scaled up to a match.
+    ridge: float = 0.5  # Of the mean variance, added before whitening by a frame's own responses.
+    # The first basis images that are slid over a frame: enough to find the place on a plain
+    # one; and, whitened, to propose poses in clutter.
+    kernels: tuple[int, int] = (8, 160)
+    support: float = 1.0  # The correlation's weight in the ranking, fitted like the others.
+    turn: float = 2.5  # Degrees: a quarter of the step between the templates' rolls.
+    neighbors: tuple[int, int] = (
+        4,
+        12,
+    )  # A template is a peak in rotation if it beats this many nearest ones.
+    local_reach: int = 3  # Places each way around a hypothesis: a third of the part's radius.
+    restart_tilt: float = 12.0  # Degrees: just past the basin of a wrong tilt.
+    grid_angle: float = 12.0  # Degrees between nodes: the rim moves about a cell and a half.
+
+
+@dataclass(frozen=True)
+class Refining(Record, kind="tuning.refining"):
+    """Of the likelihood and its solvers."""
+
+    # An edge plane shows what is behind the part until this many times its alpha is 1.
+    outline_hiding: float = 2.5
+    outline_variance: float = 0.7  # Edges hold across lights and backgrounds, so they count more.
+    exposure: float = (
+        4.0  # The variance of what is behind the part, over its mean deviation squared.
+    )
+    outline_exposure: float = 2.0  # The same for edges.
+    least_depth: float = 0.02  # A cell with a smaller share of measured depth has none.
+    nudge: float = 0.05  # The step of a finite difference: above rounding, within a sample.
+    settled: float = 0.2  # A search has settled when its last step moves the rim less than this.
+    light: float = 3000.0
+
+
+@dataclass(frozen=True)
+class Ranking(Record, kind="tuning.ranking"):
+    """Of the evidence for a hypothesis, and the score that it gives."""
+
+    swatches: int = 24  # The frame's colours that its background density is made of.
+    bandwidth: float = 2.5  # The variance about each swatch.
+    unsampled: float = 0.1  # The share of colours that are like no swatch.
+    calm_variance: float = 4.0  # Of edges and depth where nothing is.
+    calm_share: float = 0.55  # Of a frame, between a plain one's 0.9 and a cluttered one's 0.5.
+    outliers: float = 0.3  # The share that scores a model which itself allows none.
+    outline_weight: float = 3.0  # A cell counts in full from an alpha of one over this.
+    strain: float = 3.0  # The weight on a shift of the whole part's colour.
+    tint: float = 0.3  # The share of its own hue that a part may lose or gain without strain.
+    faint: float = 0.1  # Evidence per cell, under which a part could be seen anywhere.
+    detail_blur: float = 1.0  # Detail is what this blur takes away.
+    color_detail: float = 0.5  # Of an edge plane's weight: colours depend on the light.
+    hiss: float = 0.02  # The energy of a cell without detail.
+    distinct: float = 10.3  # The peak-to-sidelobe ratio that makes score = fit; chance reaches 9.
+    distinct_per_cell: float = 0.3  # The most that a small grid can give, per cell of its side.
+    detail_power: float = 4.0  # How fast the score falls with that ratio.
+    flawless: tuple[float, float] = (0.9, 0.95)  # Between these fits, detail stops being asked for.
+    # The ranking's weights, beside the peak-to-sidelobe ratio's 1. They are those of a softmax
+    # over each frame's hypotheses, fitted on LM-O's objects 1, 5, 9 and 10 and rounded.
+    fit_weight: float = 2.5
+    area_weight: float = 3.0
+    size_weight: float = 1.5
+    shift_weight: float = 4.0
+    usual_shift: float = 3.0  # Of a part's brightness: nearly twice as bright, or half.
+    enough_detail: float = 15.0  # Beyond this ratio both rivals are the part, and the fit decides.
+    box_slack: float = 0.1  # A silhouette may be about this share of a box off it.
+    box_weight: float = 5.0  # A box that is off by the slack costs as much as missing the detail.
+    roll_slack: float = 4.0  # Degrees beyond `rolls`: about the error of a rough pose.
+    # Hypotheses within these radii, degrees and log scale would refine to one pose.
+    duplicate: tuple[float, float, float] = (0.1, 8.0, 0.1)
+    place: float = 0.6  # Radii within which hypotheses are of one place.
+    overlap: float = 0.5  # An instance is new if less than this share of it is another's.
+    # Nor is one that scores this well, if the ring around it deviates less than that on average.
+    plain: tuple[float, float] = (0.8, 2.0)
+    contradiction: float = (
+        0.3  # Depth this far off the apparent size, in log, is of something else.
+    )
+    certain: float = 0.9  # A pose that fits this well is not searched for elsewhere.
+    claimed: float = 0.45  # Radii around an instance in which `detect` proposes no other.
+    hopeful: float = 0.4  # `detect` looks again after an instance that scores this.
+
+
+@dataclass(frozen=True)
+class Stage(Record, kind="tuning.stage"):
+    """Propose, refine, rank, and keep the best.
+
+    Attributes:
+        level: 0 for the coarsest, or -1 for the finest.
+        steps: Of refinement, each one evaluation of the likelihood.
+        keep: How many hypotheses go on; None for all, unranked.
+        per_place: The most of those at one place. Given this, duplicates go last too.
+        evidence: Whether to rank by more than the likelihood.
+        tails: Whether cells may be outliers. Without that, a plain frame converges from further.
+        boost: Lengthens the steps, which fall short where residuals are large.
+        carried: How much more its detail weighs, here and in later stages' rankings.
+        nodes: Whether the paper's grid proposes its best node.
+        peaks: How many places the correlation proposes, each with its best template.
+        rotations: How many templates it proposes, each at its best place.
+        around: Those are near each of this many leaders; 0 means the frame's best places.
+        restarts: Whether the leader is proposed again with its tilt moved and mirrored.
+    """
+
+    level: int
+    steps: int = 0
+    keep: int | None = None
+    per_place: int | None = None
+    evidence: bool = True
+    tails: bool = True
+    boost: float = 1.3
+    carried: float = 0.0
+    nodes: bool = False
+    peaks: int = 0
+    rotations: int = 0
+    around: int = 0
+    restarts: bool = False
+
+
+@dataclass(frozen=True)
+class Schedule(Record, kind="tuning.schedule"):
+    """The stages of one search.
+
+    Attributes:
+        places: How many of a frame's places meet every template.
+        whitened: Whether what is common in the frame counts for little in the correlation.
+    """
+
+    stages: tuple[Stage, ...]
+    places: int = 0
+    whitened: bool = False
+
+    def scaled(self, times: float) -> "Schedule":
+        """The same, with `times` as many hypotheses in all but its result."""
+
+        def more(count: int) -> int:
+            return math.ceil(count * times)
+
+        *early, last = self.stages
+        stages = [
+            replace(
+                s,
+                keep=s.keep and more(s.keep),
+                peaks=more(s.peaks),
+                around=more(s.around),
+                rotations=s.rotations if s.around else more(s.rotations),
+            )
+            for s in early
+        ]
+        return replace(self, stages=(*stages, last))
+
+
+_QUICK = (
+    Stage(0, 3, keep=1, evidence=False, tails=False, rotations=4),
+    Stage(-1, 2, keep=1, boost=1.1),
+)
+_QUICK_FLAT = (replace(_QUICK[0], keep=2, rotations=6), _QUICK[1])
+_CLOSE = (
+    Stage(0, 3, keep=3, evidence=False, tails=False, rotations=6, around=1, restarts=True),
+    Stage(-1, 4, keep=1),
+)
+_THOROUGH = (  # First where the part is, then at what angles.
+    Stage(0, keep=8, per_place=1, peaks=128),
+    Stage(0, keep=20, per_place=6, rotations=16, around=8),
+    Stage(0, 3, keep=5, per_place=3, carried=0.5),
+    Stage(0, 3, rotations=10, around=1, restarts=True),
+    Stage(-1, keep=4, per_place=4),
+    Stage(-1, 4, keep=1),
+)
+_BOXED = (
+    Stage(0, keep=48, per_place=48, rotations=192),
+    Stage(0, 4),
+    Stage(0, keep=16, per_place=16),
+    Stage(0, 4, restarts=True),
+    Stage(-1, keep=8, per_place=8),
+    Stage(-1, 3),
+    Stage(-1, keep=2),
+    Stage(-1, 3, keep=1),
+)
+_INSTANCES = (
+    Stage(0, keep=12, per_place=1, peaks=192),
+    Stage(0, keep=64, per_place=6, rotations=16, around=12),
+    Stage(0, 5),
+    Stage(-1, keep=16, per_place=2),
+    Stage(-1, 3, keep=8, per_place=1),
+    Stage(-1, 3, keep=8),
+)
+_GRID = (Stage(0, 8, nodes=True), Stage(-1, 8, keep=1))
+
+
+@dataclass(frozen=True)
+class Tuning(Record, kind="tuning"):
+    """All the constants, and the schedules.
+
+    Attributes:
+        quick: What every frame gets first.
+        quick_flat: The same without depth, where a mirrored tilt may look alike until the end.
+        close: For a frame whose place is clear, but not its angles.
+        thorough: For the other frames that `quick` leaves in doubt.
+        boxed: For a frame with a box.
+        instances: One round of `detect`.
+        grid: The paper's search.
+    """
+
+    proposing: Proposing = field(default_factory=Proposing)
+    refining: Refining = field(default_factory=Refining)
+    ranking: Ranking = field(default_factory=Ranking)
+    quick: Schedule = Schedule(_QUICK, places=16)
+    quick_flat: Schedule = Schedule(_QUICK_FLAT, places=16)
+    close: Schedule = Schedule(_CLOSE)
+    thorough: Schedule = Schedule(_THOROUGH, places=4096, whitened=True)
+    boxed: Schedule = Schedule(_BOXED, places=512, whitened=True)
+    instances: Schedule = Schedule(_INSTANCES, places=4096, whitened=True)
+    grid: Schedule = Schedule(_GRID)
