@@ -13,6 +13,7 @@ from torch.nn.functional import normalize
 
 import posetorch as pt
 from posetorch.datasets import axle, belt, cad, neighbors, parts, scenes
+from posetorch.datasets.varied import VariedPart
 from posetorch.metrics import pose_errors
 from posetorch.render import render
 
@@ -90,10 +91,42 @@ def plain(data, device):
             model = pt.Localizer(channels=channels).to(device).fit(train)
             show(f"({name}) {channels}:", model.predict(test), test.poses, *keys)
             if channels == ["color", "depth"]:
+                show(
+                    f"({name}) noisy, before a wall:",
+                    model.predict(scenes.sensed(test)),
+                    test.poses,
+                    *keys,
+                )
                 show(f"({name}) further, with holes:", model.predict(far), test.poses, *keys)
         for channels in (["gray"], ["color"], ["color", "depth"]):
             model = pt.Localizer.paper(channels=channels).to(device).fit(train)
             show(f"({name}) paper {channels}:", model.predict(test), test.poses, *keys)
+
+
+def varied(data, device):
+    """Generated parts under a sensor's noise. Constants were chosen on the seeds under 10."""
+    keys, rows = (
+        ["fail_percent", *(f"success_{n}_mean" for n in ("translation", "roll", "external"))],
+        {},
+    )
+    for part in map(VariedPart.of, range(10, 25)):
+        train, test = part.train(), part.test()
+        model = pt.Localizer().to(device).fit(train)
+        for name, poses in (
+            ("colour and depth", model.predict(test)),
+            ("colour", model.predict(test.images)),
+        ):
+            show(f"{part.name}, {name}:", poses, test.poses, *keys[1:], symmetries=part.symmetry)
+            got = pt.evaluate(poses, test.poses, part.symmetry)
+            rows.setdefault(name, []).append([got[key] for key in keys])
+    for name, figures in rows.items():
+        print(
+            name,
+            "median",
+            np.median(figures, axis=0).round(2),
+            "worst",
+            np.max(figures, axis=0).round(2),
+        )
 
 
 def backdrops(data, count, seed):
@@ -318,7 +351,7 @@ def minima(data, device):
         )
 
 
-BUILT_IN = {f.__name__: f for f in (axles, minima, plain, clutter, grasp)}
+BUILT_IN = {f.__name__: f for f in (axles, minima, plain, varied, clutter, grasp)}
 REAL = {f.__name__: f for f in (photos, stereo, crops, meshes, lmo)}
 
 if __name__ == "__main__":

@@ -6,7 +6,9 @@ always run on the CPU.
 """
 
 import argparse
+import copy
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -23,16 +25,17 @@ from torch.nn import functional
 
 import posetorch as pt
 from posetorch.datasets import axle, belt, parts, scenes
+from posetorch.datasets.varied import VariedPart
 from posetorch.render import render
 
 SMALL, LARGE = (480, 640), (1080, 1920)
 
 
-def against(truth):
+def against(truth, symmetry=None):
     """A judge of poses."""
 
     def judge(poses):
-        got = pt.evaluate(poses, truth)
+        got = pt.evaluate(poses, truth, symmetry)
         errors = (
             f"{n} {got[key]:.2f}"
             for n in ("translation", "roll", "external")
@@ -114,11 +117,67 @@ def localizer(device):
         each = {"per": len(test), "judge": against(test.poses), "runs": 3}
         batch = timed(f"({name}) Localizer, batch", partial(model.predict, *both), **each)
         alone = timed(f"({name}) Localizer, one image", singly(model.predict, *both), **each)
-        for (seconds, _, peak), (times, poses, held) in peers.linemod(name, [test]):
+        for (seconds, _, peak), (times, poses, held) in peers.linemod(
+            parts.part_mesh(name), [test]
+        ):
             report(f"({name}) LINEMOD, 1,296 templates", seconds, peak, ours=fitting)
             for label, ours in (("batch", batch), ("one image", alone)):
                 note = against(test.poses)(poses)
                 report(f"({name}) LINEMOD, beside our {label}", times, held, len(test), note, ours)
+
+
+def varied(device):
+    """Parts that no constant was chosen on, with highlights, a sensor's noise and a wall."""
+    ratios = {"batch": [], "one image": []}
+    for part in map(VariedPart.of, range(10, 25)):
+        model, test = pt.Localizer().to(device).fit(part.train()), part.test(6)
+        both, judge = (
+            (test.images.to(device), test.depth.to(device)),
+            against(test.poses, part.symmetry),
+        )
+        calls = (partial(model.predict, *both), singly(model.predict, *both))
+        peer = peers.linemod(part.mesh, [test], time_fit=False)
+        ours = [
+            timed(f"{part.name}, {n}", call, len(test), judge, 3)
+            for n, call in zip(ratios, calls, strict=True)
+        ]
+        for _, (seconds, poses, peak) in peer:
+            theirs = report(f"{part.name}, LINEMOD", seconds, peak, len(test), judge(poses))
+            for listed, time in zip(ratios.values(), ours, strict=True):
+                listed.append((theirs / time, part.name))
+    for name, listed in ratios.items():
+        if listed:
+            median, (worst, which) = statistics.median(ratio for ratio, _ in listed), min(listed)
+            print(
+                f"LINEMOD's time over ours, {name}: median {median:.2f}, worst {worst:.2f} ({which})"
+            )
+
+
+def compiled(device):
+    part = VariedPart.of(14)
+    model, test = pt.Localizer().to(device).fit(part.train()), part.test(6)
+    both, each = (test.images.to(device), test.depth.to(device)), (len(test), against(test.poses))
+    fast = copy.deepcopy(model)
+    fast.compile()
+    ours = timed("Localizer, compiled, one image", singly(fast.predict, *both), *each)
+    timed("Localizer, eager, one image", singly(model.predict, *both), *each, ours=ours)
+    if model.device.type == "cuda":  # On a CPU these compile for many minutes, and gain little.
+        many = [torch.cat([planes] * 14) for planes in both]
+        timed("Localizer, compiled, batch", partial(fast.predict, *many), len(many[0]))
+        frame = scenes.clutter(1, SMALL).to(device)
+        timed("Localizer, compiled, 640 x 480 of clutter", partial(fast.predict, frame))
+
+
+def megapixels(device):
+    test = parts.sequence("a", 3, 2)[:1]
+    model = (
+        pt.Localizer(scales=(0.5, 2))
+        .to(device)
+        .fit(parts.part(train_side=10, test_side=2).split("train"))
+    )
+    both = widened(test.images, (3000, 4000)), widened(test.depth[:, None], (3000, 4000))[:, 0]
+    call = partial(model.predict, *(planes.to(device) for planes in both))
+    timed("Localizer, 4000 x 3000, scales 0.5 to 2", call, judge=against(test.poses), runs=1)
 
 
 def scaling(device):
@@ -139,7 +198,7 @@ def scaling(device):
         name, both = f"{size[1]} x {size[0]}", [x.to(device) for x in both]
         call = singly(model.predict, *both)
         times.append(timed(f"Localizer, {name}", call, len(test), against(test.poses), 3))
-    found = peers.linemod("a", sets)
+    found = peers.linemod(parts.part_mesh("a"), sets)
     for views, ours, (_, (seconds, poses, peak)) in zip(sets, times, found, strict=False):
         name, note = f"LINEMOD, {views.images.shape[3]} wide", against(test.poses)(poses)
         report(name, seconds, peak, len(test), note, ours)
@@ -221,7 +280,20 @@ def commands(device):
 
 
 GROUPS = {
-    f.__name__: f for f in (files, bilinear, localizer, scaling, cad, displacement, grasp, commands)
+    f.__name__: f
+    for f in (
+        files,
+        bilinear,
+        localizer,
+        varied,
+        compiled,
+        megapixels,
+        scaling,
+        cad,
+        displacement,
+        grasp,
+        commands,
+    )
 }
 
 if __name__ == "__main__":

@@ -70,7 +70,7 @@ def _sources(image, depth):
     return [_padded(image.transpose(1, 2, 0)), _padded(millimetres)]
 
 
-def _linemod(taught, angles, sets):
+def _linemod(taught, angles, sets, time_fit):
     def fit():
         detector, templates = cv2.linemod.getDefaultLINEMOD(), []
         for image, depth, pose in zip(*taught, angles, strict=True):
@@ -89,12 +89,12 @@ def _linemod(taught, angles, sets):
         rows = np.array([*map(match, *frames)])
         return dict(zip(("pitch", "yaw", "roll", "x", "y"), rows.T, strict=True))
 
-    seconds, (detector, templates), peak = measure(fit, runs=1)
+    seconds, (detector, templates), peak = measure(fit, runs=int(time_fit))
     return (seconds, None, peak), [measure(partial(predict, frames), runs=3) for frames in sets]
 
 
-def linemod(name, sets):
-    """For each of the `sets` of views of a built-in part, LINEMOD's `measure`d fit and match.
+def linemod(mesh, sets, time_fit=True):
+    """For each of the `sets` of views of a `mesh`, LINEMOD's `measure`d fit and match.
 
     It has 1,296 templates and a process of its own. An OpenCV without it gives nothing.
     """
@@ -102,12 +102,10 @@ def linemod(name, sets):
         return []
     tilts = torch.linspace(-25, 25, 6)
     angles = torch.cartesian_prod(tilts, tilts, torch.arange(-180.0, 180, 10))
-    seen = render(
-        parts.part_mesh(name), from_angles(*angles.T), background=parts.BACKGROUND, ambient=0.45
-    )
+    seen = render(mesh, from_angles(*angles.T), background=parts.BACKGROUND, ambient=0.45)
     taught, *frames = ((x.images.numpy(), x.depth.numpy()) for x in (seen, *sets))
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as alone:
-        fit, matches = alone.submit(_linemod, taught, angles.numpy(), frames).result()
+        fit, matches = alone.submit(_linemod, taught, angles.numpy(), frames, time_fit).result()
     return [(fit, (seconds, pt.Poses(**rows), peak)) for seconds, rows, peak in matches]
 
 

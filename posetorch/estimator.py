@@ -192,7 +192,7 @@ class Estimator(nn.Module, records.Record):
         return Poses.cat(parts).judged(self.min_score)
 
     def collect_instances(self, views: Views, find: Callable[[Frames], Iterable[Poses]]) -> Poses:
-        """`find` each frame's poses in every batch, and keep the rows that are found, best first."""
+        """`find` each frame's poses, and keep the rows that are found, best first."""
         parts = []
         with self.computing(torch.inference_mode):
             for frames in self.batches(views, "detecting"):

@@ -15,8 +15,7 @@ from hydra import compose, initialize_config_module
 from pytorch_lightning import Trainer
 
 import posetorch as pt
-from posetorch.app.models import pick_device
-from posetorch.app.models import new_model
+from posetorch.app.models import new_model, pick_device
 from posetorch.datasets import axle, parts
 from posetorch.lightning import EstimatorModule, ViewsDataModule
 

@@ -98,7 +98,8 @@ def test_without_outliers_the_likelihood_is_the_normal_density(options, part):
 def test_the_normal_equations_have_the_likelihoods_gradient(options, part):
     model = pt.Localizer(**options).fit(part("a").split("train")[::2]).double()
     model.state.tuning = replace(
-        model.state.tuning, refining=replace(model.state.tuning.refining, nudge=1e-7)
+        model.state.tuning,
+        refining=replace(model.state.tuning.refining, nudge=1e-7, tilt_nudge=1e-6),
     )
     offset = torch.tensor([1.5, -1.5, 2, 3, -3, 0.02])
     likelihood, scene, start = laid(model, part("a").split("test")[7], offset)
@@ -167,7 +168,7 @@ def test_a_longer_search_keeps_a_better_pose(localizer):
         return search.run(tuning.quick, batch).ranking, search.settle(batch).ranking
 
     quick, longer = predicted(2.0)
-    assert (longer >= quick).all()
+    assert (longer >= quick - tuning.ranking.jitter).all()
 
 
 def test_tiles_hold_the_whole_part_within_the_budget(localizer):

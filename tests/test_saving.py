@@ -105,11 +105,15 @@ def test_every_released_kind_and_field_is_still_read():
         assert all(fields[name] is not inspect.Parameter.empty for name in fields.keys() - names)
 
 
-def test_a_file_does_not_depend_on_class_names(localizer, tmp_path, monkeypatch):
+def test_a_file_does_not_depend_on_class_names(localizer, tmp_path):
     localizer("b").save(tmp_path / "before")
-    for index, cls in enumerate(records.KINDS.values()):
-        monkeypatch.setattr(cls, "__name__", f"Renamed{index}")
-    pt.load(tmp_path / "before").save(tmp_path / "after")
+    try:
+        for cls in records.KINDS.values():
+            cls.__name__ = f"Renamed{cls.__name__}"
+        pt.load(tmp_path / "before").save(tmp_path / "after")
+    finally:
+        for cls in records.KINDS.values():
+            cls.__name__ = cls.__name__.removeprefix("Renamed")
     assert read_weights(tmp_path / "after")[0] == read_weights(tmp_path / "before")[0]
 
 

@@ -73,7 +73,7 @@ class Graphs:
         leaves, spec = pytree.tree_flatten(call(tensors))  # This also fills the caches.
         hollow, replayed = _hollow(leaves), tensors[0].is_cuda
         traced = make_fx(lambda *given: _tensors(pytree.tree_leaves(call(given))))(*tensors)
-        options = {"fullgraph": True, "dynamic": False} | self.options
+        options: dict[str, Any] = {"fullgraph": True, "dynamic": False} | self.options
         if replayed and not options.keys() & {"mode", "options", "backend"}:
             options["mode"] = "reduce-overhead"
         compiled = torch.compile(traced.forward, **options)

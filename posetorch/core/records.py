@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -36,7 +35,6 @@ class Record:
         return {name: getattr(self, name) for name in names}
 
 
-@cache
 def fields(record: type) -> dict[str, Any]:
     """The name and the default of each of a `Record` class's arguments."""
     found: dict[str, Any] = {}

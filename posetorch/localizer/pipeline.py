@@ -5,9 +5,10 @@ method here traces as one graph. The paper's grid and simplex are the exceptions
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -24,12 +25,11 @@ from posetorch.localizer.propose.correlation import Contrasts, Correlation, Corr
 from posetorch.localizer.propose.grid import best_node
 from posetorch.localizer.propose.restarts import restarts
 from posetorch.localizer.rank import confidence, selection
-from posetorch.localizer.rank.evidence import Evidence, Judge
+from posetorch.localizer.rank.evidence import Judge
 from posetorch.localizer.refine.likelihood import Likelihood
 from posetorch.localizer.refine.solvers import SOLVERS, Refined
 from posetorch.localizer.scene import Scene, along_rays
 from posetorch.localizer.tuning import Schedule, Stage
-from posetorch.search.levenberg import Bounds
 
 Tilts = tuple[tuple[tuple[float, ...], tuple[float, ...]], ...]
 _CELLS = {True: 2**16, False: 2**25}  # The most matched at once, on a CPU and elsewhere.
@@ -48,11 +48,22 @@ class Limits:
     rolls: tuple[float, float] | None
 
 
-class Verdict(NamedTuple):
-    """What a stage makes of (n, k) hypotheses. A schedule's last gives all of it, best first.
+class Ranked(NamedTuple):
+    """What a stage makes of (n, k) hypotheses.
 
     Attributes:
-        ranking: Their ranking scores; -inf for those that are not valid.
+        ranking: Their ranking scores, if the stage keeps only some; -inf where not valid.
+    """
+
+    hypotheses: Hypotheses
+    ranking: Tensor | None
+
+
+class Verdict(NamedTuple):
+    """The (n, k) hypotheses that a schedule ends with, best first.
+
+    Attributes:
+        ranking: Without their support, so that the verdicts of all schedules compare.
         measures: (n, k, m) the score; the fit; 1 if the refinement came to rest; and, if the
             part has an outline, each plane's `Surroundings.busy`.
     """
@@ -65,6 +76,9 @@ class Verdict(NamedTuple):
     def score(self) -> Tensor:
         """(n, k)."""
         return self.measures[..., 0]
+
+
+Outcome = TypeVar("Outcome", Ranked, Verdict)
 
 
 class Pipeline:
@@ -99,7 +113,7 @@ class Pipeline:
     ) -> tuple[Pyramid, Contrasts | None]:
         """The `pyramid`, and what the correlator sees of it if there is one."""
         pyramid = self.pyramid(images, depth, lens, scales)
-        return pyramid, self.correlator and self.correlator.contrasts(pyramid)
+        return pyramid, None if self.correlator is None else self.correlator.contrasts(pyramid)
 
     def run(
         self,
@@ -110,30 +124,27 @@ class Pipeline:
         allowed: Tensor | None,
         earlier: Verdict | None,
     ) -> Verdict:
-        """Search the frames at the `allowed` (n, P) places; an `earlier` best stays if it is better."""
+        """Search the frames at the `allowed` (n, P) places, going on from an `earlier` verdict."""
         correlation = None
         if self.correlator is not None and contrasts is not None:
             correlation = self.correlator.correlation(scene.pyramid, contrasts, schedule, allowed)
-        verdict = earlier
-        for index, stage in enumerate(schedule.stages, 1):
-            held = verdict and verdict.hypotheses
-            held = joined(self._proposals(schedule, stage, limits, scene, correlation, held))
-            verdict = self._judged(stage, limits, scene, held, index == len(schedule.stages))
-            if stage.keep is not None and held.width > 1:
-                columns = selection.best(self.part, *verdict[:2], stage.keep, stage.per_place)
-                verdict = each_tensor(partial(taken, columns=columns), verdict)
-        assert verdict is not None
-        return verdict if earlier is None else better(verdict, earlier)
+        propose = partial(self._proposals, schedule, limits, scene, correlation)
+        held, (*stages, last) = None if earlier is None else earlier.hypotheses, schedule.stages
+        for stage in stages:
+            held = self._stage(self._ranked, stage, limits, scene, propose(stage, held)).hypotheses
+        verdict = self._stage(self._verdict, last, limits, scene, propose(last, held))
+        jitter = self.part.tuning.ranking.jitter
+        return verdict if earlier is None else better(verdict, earlier, jitter)
 
     def _proposals(
         self,
         schedule: Schedule,
-        stage: Stage,
         limits: Limits,
         scene: Scene,
         correlation: Correlation | None,
+        stage: Stage,
         held: Hypotheses | None,
-    ) -> list[Hypotheses]:
+    ) -> Hypotheses:
         """Those `held`, and what the stage's proposers add."""
         groups, pyramid, correlator = [] if held is None else [held], scene.pyramid, self.correlator
         if stage.nodes:
@@ -141,7 +152,7 @@ class Pipeline:
         if stage.restarts and held is not None:
             groups.append(restarts(held.columns(0, 1), self.part.tuning.proposing.restart_tilt))
         if correlator is None or correlation is None:
-            return groups
+            return joined(groups)
         if stage.peaks:
             tried = correlator.likeliest(correlation, schedule.places)
             groups.append(correlator.peaks(correlation, tried, stage.peaks))
@@ -151,101 +162,107 @@ class Pipeline:
             else:
                 regions = correlator.likeliest(correlation, schedule.places)[:, None]
             groups.append(correlator.rotations(correlation, regions, stage.rotations))
-        return groups
+        return joined(groups)
 
-    def _bounds(self, limits: Limits, hypotheses: Hypotheses) -> Bounds:
-        """The least and the greatest pose, (n, k, 6) or (6,)."""
-        ends = constants.constant(hypotheses.pose, _ends, self.tilts, limits.scales)
-        low, high = (ends[0] if len(ends) == 1 else ends[hypotheses.chart]).unbind(dim=-2)
-        return low, high
-
-    def _within(self, limits: Limits, hypotheses: Hypotheses) -> Tensor:
-        """(n, k) whether their rolls are among those asked for."""
-        assert limits.rolls is not None
-        angles = self.part.charts.outside(hypotheses.pose[..., 2:5], hypotheses.chart)
-        return roll_excess(angles, limits.rolls) <= self.part.tuning.ranking.roll_slack
-
-    def _judged(
-        self, stage: Stage, limits: Limits, scene: Scene, hypotheses: Hypotheses, last: bool
-    ) -> Verdict:
-        """Refine and rank, as many hypotheses at a time as the memory suits."""
+    def _stage(
+        self,
+        judge: Callable[[Stage, Limits, Scene, Hypotheses], Outcome],
+        stage: Stage,
+        limits: Limits,
+        scene: Scene,
+        hypotheses: Hypotheses,
+    ) -> Outcome:
+        """`judge` as many hypotheses at a time as the memory suits, and keep the best."""
         cells = self.likelihoods[stage.level].cells * (_ROWS_WITH_SLOPES if stage.steps else 1)
         most = max(1, _CELLS[hypotheses.pose.is_cpu] // (cells * len(hypotheses.pose)))
-        some = math.ceil(hypotheses.width / math.ceil(hypotheses.width / most))
-        if some == hypotheses.width:
-            return self._piece(stage, limits, scene, hypotheses, last)
-        runs = (
-            hypotheses.columns(start, start + some) for start in range(0, hypotheses.width, some)
+        width = hypotheses.width
+        some = math.ceil(width / math.ceil(width / most))
+        runs = (hypotheses.columns(start, start + some) for start in range(0, width, some))
+        pieces = [judge(stage, limits, scene, run) for run in runs]
+        outcome = (
+            each_tensor(lambda *fields: side_by_side(fields), *pieces) if pieces[1:] else pieces[0]
         )
-        pieces = [self._piece(stage, limits, scene, run, last) for run in runs]
-        return each_tensor(lambda *fields: side_by_side(fields), *pieces)
+        if stage.keep is None or outcome.ranking is None or width == 1:
+            return outcome
+        columns = selection.best(
+            self.part, outcome.hypotheses, outcome.ranking, stage.keep, stage.per_place
+        )
+        return each_tensor(partial(taken, columns=columns), outcome)
 
     def _refined(
         self, stage: Stage, limits: Limits, scene: Scene, hypotheses: Hypotheses
     ) -> Refined:
         """At the stage's level, by way of any between that and the coarsest."""
-        bounds, (low, high) = self._bounds(limits, hypotheses), self.tilts[0]
-        free = (
-            True,
-            True,
-            True,
-            low[0] < high[0],
-            low[1] < high[1],
-            limits.scales[0] < limits.scales[1],
-        )
+        ends = constants.constant(hypotheses.pose, _ends, self.tilts, limits.scales)
+        low, high = (ends[0] if len(ends) == 1 else ends[hypotheses.chart]).unbind(dim=-2)
+        ranges = (*zip(*self.tilts[0], strict=True), limits.scales)
+        free = (True, True, True, *(least < most for least, most in ranges))
         for between in self.likelihoods[1:-1] if stage.level else ():
             hypotheses = hypotheses.at(
-                self.solver(between, scene, hypotheses, bounds, free, stage).onward
+                self.solver(between, scene, hypotheses, (low, high), free, stage).onward
             )
-        return self.solver(self.likelihoods[stage.level], scene, hypotheses, bounds, free, stage)
-
-    def _piece(
-        self, stage: Stage, limits: Limits, scene: Scene, hypotheses: Hypotheses, last: bool
-    ) -> Verdict:
-        likelihood, tuning = self.likelihoods[stage.level], self.part.tuning.ranking
-        ranking = None
-        if not stage.steps:
-            match = likelihood.lay(scene, hypotheses)
-        else:
-            tried, cost, pose, match = self._refined(stage, limits, scene, hypotheses)
-            if last:  # No later stage will try the step, so it is taken only if it is short.
-                short = constants.like(pose, *likelihood.steps(likelihood.tuning.settled))
-                settled = ((pose - tried).abs_() < short).all(dim=2)
-                pose = pose.where(settled[..., None], tried)
-            hypotheses = hypotheses.at(pose)
-            if stage.keep is None:
-                return Verdict(hypotheses, None, None)
-            ranking = None if stage.evidence else -cost
-        if last or (stage.evidence and likelihood.robust):
-            evidence = self.judges[stage.level](match)
-            if likelihood.robust:
-                ranking = confidence.ranking_score(evidence, hypotheses.pose[..., 5], tuning)
-                if stage.carried:
-                    hypotheses = hypotheses._replace(
-                        support=hypotheses.support.add(
-                            evidence.detail.clamp_max(tuning.enough_detail), alpha=stage.carried
-                        )
-                    )
-                if not last:  # Verdicts of different schedules must compare.
-                    ranking = ranking + hypotheses.support
-                if scene.boxes is not None and likelihood.level.alpha is not None:
-                    ranking = ranking - confidence.box_misfit(
-                        match, likelihood.grid, scene.boxes, tuning
-                    )
-        ranking = likelihood.log_likelihood(match) if ranking is None else ranking
-        valid = (
-            hypotheses.valid & self._within(limits, hypotheses)
-            if limits.rolls
-            else hypotheses.valid
+        return self.solver(
+            self.likelihoods[stage.level], scene, hypotheses, (low, high), free, stage
         )
-        ranking = ranking.where(valid, constants.like(ranking, -math.inf))
-        if not last:
-            return Verdict(hypotheses, ranking, None)
-        score = confidence.score(evidence, len(self.judges[-1].detail.nearest), tuning)
-        measures = torch.stack([score * valid, evidence.fit, settled], dim=2)
+
+    def _valid(self, limits: Limits, hypotheses: Hypotheses) -> Tensor:
+        """(n, k) false for those that only fill the shape, or whose roll was not asked for."""
+        if limits.rolls is None:
+            return hypotheses.valid
+        angles = self.part.charts.outside(hypotheses.pose[..., 2:5], hypotheses.chart)
+        return hypotheses.valid & (
+            roll_excess(angles, limits.rolls) <= self.part.tuning.ranking.roll_slack
+        )
+
+    def _ranked(self, stage: Stage, limits: Limits, scene: Scene, hypotheses: Hypotheses) -> Ranked:
+        """What any stage but the last makes of some hypotheses."""
+        likelihood, judge, cost = self.likelihoods[stage.level], self.judges[stage.level], None
+        if stage.steps:
+            _, cost, pose, match = self._refined(stage, limits, scene, hypotheses)
+            hypotheses = hypotheses.at(pose)
+        else:
+            match = likelihood.lay(scene, hypotheses)
+        if stage.keep is None:
+            return Ranked(hypotheses, None)
+        if stage.evidence and likelihood.robust:
+            evidence = judge(match, moved=stage.steps > 0)
+            if stage.carried:
+                detail = evidence.detail.clamp_max(judge.tuning.enough_detail)
+                support = hypotheses.support.add(detail, alpha=stage.carried)
+                hypotheses = hypotheses._replace(support=support)
+            ranking = (
+                confidence.ranking_score(judge, match, evidence, hypotheses, scene)
+                + hypotheses.support
+            )
+        else:
+            ranking = likelihood.log_likelihood(match) if cost is None else -cost
+        return Ranked(hypotheses, _masked(ranking, self._valid(limits, hypotheses)))
+
+    def _verdict(
+        self, stage: Stage, limits: Limits, scene: Scene, hypotheses: Hypotheses
+    ) -> Verdict:
+        """What the last stage makes of some hypotheses."""
+        likelihood, judge = self.likelihoods[stage.level], self.judges[stage.level]
+        tried, _, onward, match = self._refined(stage, limits, scene, hypotheses)
+        # No later stage will try the next step, so it is taken only if it is short.
+        short = constants.like(tried, *likelihood.steps(likelihood.tuning.settled))
+        settled = ((onward - tried).abs_() < short).all(dim=2)
+        hypotheses = hypotheses.at(onward.where(settled[..., None], tried))
+        evidence, valid = judge(match), self._valid(limits, hypotheses)
+        if likelihood.robust:
+            ranking = confidence.ranking_score(judge, match, evidence, hypotheses, scene)
+        else:
+            ranking = likelihood.log_likelihood(match)
+        measures = torch.stack(
+            [confidence.score(judge, evidence) * valid, evidence.fit, settled], dim=2
+        )
         if match.around.busy is not None:
             measures = torch.cat([measures, match.around.busy.flatten(2)], dim=2)
-        return Verdict(hypotheses, ranking, measures)
+        return Verdict(hypotheses, _masked(ranking, valid), measures)
+
+
+def _masked(ranking: Tensor, valid: Tensor) -> Tensor:
+    return ranking.where(valid, constants.like(ranking, -math.inf))
 
 
 def _ends(tilts: Tilts, scales: tuple[float, float]) -> Tensor:
@@ -260,9 +277,9 @@ def _ends(tilts: Tilts, scales: tuple[float, float]) -> Tensor:
     return torch.tensor(rows, dtype=torch.float64)
 
 
-def better(first: Verdict, second: Verdict) -> Verdict:
-    """For each frame, whichever of two verdicts (n, 1) ranks higher."""
-    keep = first.ranking >= second.ranking
+def better(first: Verdict, second: Verdict, jitter: float) -> Verdict:
+    """For each frame, the `first` verdict (n, 1), unless the `second` ranks clearly higher."""
+    keep = first.ranking + jitter >= second.ranking
     return each_tensor(
         lambda ours, theirs: ours.where(keep[(..., *[None] * (ours.ndim - 2))], theirs),
         first,

@@ -23,9 +23,11 @@ def _lens_field(camera: Camera, size: tuple[int, int], corner: tuple[int, int]) 
 
 
 def lens_atlas(
-    camera: Camera, size: tuple[int, int], corners: list[tuple[int, int]], like: Tensor
-) -> Atlas:
+    camera: Camera | None, size: tuple[int, int], corners: list[tuple[int, int]], like: Tensor
+) -> Atlas | None:
     """Over windows of `size` at `corners`: `perspective.stretch`'s warp, and the ray's length."""
+    if camera is None:
+        return None
     fields = torch.stack([constants.constant(like, _lens_field, camera, size, c) for c in corners])
     height, width = (max(side - 1, 1) / (_NODES - 1) for side in size)
     return Atlas(fields, (Raster((_NODES, _NODES), (0, 0), (width, height)),))

@@ -103,7 +103,7 @@ class Search:
             poses.detach()[..., 5].flatten().tolist(),
         )
         scales = {min(self.scales, key=lambda scale: abs(math.log(scale) - log)) for log in logs}
-        lens = self.camera and lens_atlas(self.camera, frames.size, [(0, 0)] * len(frames), poses)
+        lens = lens_atlas(self.camera, frames.size, [(0, 0)] * len(frames), poses)
         scene = Scene(
             pipeline.pyramid(frames.images, frames.depth, lens, tuple(sorted(scales))), lens
         )
@@ -113,7 +113,9 @@ class Search:
         if not likelihood.robust:
             return value
         usual = pipeline.judges[-1].background.usual(scene.pyramid.levels[-1])
-        return value - usual[:, None] * match.around.seen.mean(dim=3).sum(dim=(2, 3))
+        return value - usual[:, None] * match.around.seen.sum(dim=(2, 3, 4)) / len(
+            likelihood.planes
+        )
 
     def _call(self, function: Callable[..., T], *arguments: Any) -> T:
         if self.graphs is None or not self.pipeline.traceable:
@@ -144,7 +146,7 @@ class Search:
             )
 
         depth = self.frames.depth if self.pipeline.part.extractor.senses else None
-        lens = self.camera and lens_atlas(self.camera, form.size, corners, like)
+        lens = lens_atlas(self.camera, form.size, corners, like)
         given = (cut(self.frames.images), None if depth is None else cut(depth), lens, form.scales)
         pyramid, contrasts = self._call(self.pipeline.observe, *given)
         if some[0].box is None:
@@ -172,7 +174,7 @@ class Search:
             )
             given = each_tensor(lambda tensor: tensor[index], given)
         if self.starts is not None and schedule.whitened:
-            schedule = schedule.scaled(self.starts / _USUAL_STARTS)
+            schedule = schedule.widened(self.starts / _USUAL_STARTS)
         verdict = self._call(self.pipeline.run, schedule, self.limits, *given[0], given[1])
         if rows is None or len(rows) == len(verdict.score):
             return verdict
@@ -189,7 +191,7 @@ class Search:
             tuning.quick if self.pipeline.part.extractor.senses else tuning.quick_flat, batch
         )
         longer = [self._longer(*row) for row in verdict.measures[:, 0].tolist()]
-        for schedule in (tuning.close, tuning.thorough):
+        for schedule in (tuning.close, tuning.thorough, tuning.scaled):
             if rows := [row for row, wanted in enumerate(longer) if wanted is schedule]:
                 verdict = _with_rows(verdict, rows, self.run(schedule, batch, rows, verdict))
         return verdict
@@ -205,10 +207,11 @@ class Search:
         plain = (
             score >= least and max(ring, default=math.inf) < calm * likelihood.level.ring.shape[1]
         )
-        if not (plain or (score > 0 and fit >= tuning.ranking.certain)):
-            return tuning.thorough
+        certain = score > 0 and fit >= tuning.ranking.certain
+        if not (plain or certain):
+            return tuning.scaled if len(self.scales) > 1 else tuning.thorough
         directed = any(plane.spin for plane in likelihood.planes)  # Colours fit false tilts too.
-        return None if settled and directed else tuning.close
+        return None if certain and settled and directed else tuning.close
 
     @staticmethod
     def _in_frames(verdict: Verdict, some: list[Window]) -> Verdict:

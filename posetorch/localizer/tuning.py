@@ -22,12 +22,11 @@ class Proposing(Record, kind="tuning.proposing"):
     # The first basis images that are slid over a frame: enough to find the place on a plain
     # one; and, whitened, to propose poses in clutter.
     kernels: tuple[int, int] = (8, 160)
-    support: float = 1.0  # The correlation's weight in the ranking, fitted like the others.
+    support: float = 1.4  # The correlation's weight in the ranking, fitted like the others.
     turn: float = 2.5  # Degrees: a quarter of the step between the templates' rolls.
-    neighbors: tuple[int, int] = (
-        4,
-        12,
-    )  # A template is a peak in rotation if it beats this many nearest ones.
+    # A template is a peak in rotation if it beats this many nearest ones; and if whitened, where
+    # the starts should be more unlike.
+    neighbors: tuple[int, int] = (4, 12)
     local_reach: int = 3  # Places each way around a hypothesis: a third of the part's radius.
     restart_tilt: float = 12.0  # Degrees: just past the basin of a wrong tilt.
     grid_angle: float = 12.0  # Degrees between nodes: the rim moves about a cell and a half.
@@ -40,14 +39,15 @@ class Refining(Record, kind="tuning.refining"):
     # An edge plane shows what is behind the part until this many times its alpha is 1.
     outline_hiding: float = 2.5
     outline_variance: float = 0.7  # Edges hold across lights and backgrounds, so they count more.
-    exposure: float = (
-        4.0  # The variance of what is behind the part, over its mean deviation squared.
-    )
+    exposure: float = 4.0  # The backdrop's variance, over the ring's mean deviation squared.
     outline_exposure: float = 2.0  # The same for edges.
     least_depth: float = 0.02  # A cell with a smaller share of measured depth has none.
     nudge: float = 0.05  # The step of a finite difference: above rounding, within a sample.
+    tilt_nudge: float = 0.1  # The same in degrees of tilt, where a longer one biases the result.
     settled: float = 0.2  # A search has settled when its last step moves the rim less than this.
-    light: float = 3000.0
+    # With outliers the variance along each factor is raised to this power, since a new light
+    # may lie far beyond those of the views.
+    light: float = 4.0
 
 
 @dataclass(frozen=True)
@@ -71,11 +71,11 @@ class Ranking(Record, kind="tuning.ranking"):
     distinct_per_cell: float = 0.3  # The most that a small grid can give, per cell of its side.
     detail_power: float = 4.0  # How fast the score falls with that ratio.
     flawless: tuple[float, float] = (0.9, 0.95)  # Between these fits, detail stops being asked for.
-    # The ranking's weights, beside the peak-to-sidelobe ratio's 1. They are those of a softmax
-    # over each frame's hypotheses, fitted on LM-O's objects 1, 5, 9 and 10 and rounded.
-    fit_weight: float = 2.5
+    # The ranking's weights, beside the peak-to-sidelobe ratio's 1. They start from those of a
+    # softmax over each frame's hypotheses on LM-O; the fit's is doubled, for hidden parts.
+    fit_weight: float = 3.0
     area_weight: float = 3.0
-    size_weight: float = 1.5
+    size_weight: float = 1.0
     shift_weight: float = 4.0
     usual_shift: float = 3.0  # Of a part's brightness: nearly twice as bright, or half.
     enough_detail: float = 15.0  # Beyond this ratio both rivals are the part, and the fit decides.
@@ -86,12 +86,11 @@ class Ranking(Record, kind="tuning.ranking"):
     duplicate: tuple[float, float, float] = (0.1, 8.0, 0.1)
     place: float = 0.6  # Radii within which hypotheses are of one place.
     overlap: float = 0.5  # An instance is new if less than this share of it is another's.
-    # Nor is one that scores this well, if the ring around it deviates less than that on average.
-    plain: tuple[float, float] = (0.8, 2.0)
-    contradiction: float = (
-        0.3  # Depth this far off the apparent size, in log, is of something else.
-    )
+    jitter: float = 0.5  # Ranking scores of one pose differ by this as its refinement goes on.
+    contradiction: float = 0.3  # Depth this far off the apparent size, in log, is another thing's.
     certain: float = 0.9  # A pose that fits this well is not searched for elsewhere.
+    # Only other angles are tried for one that scores this, where its ring deviates less than that.
+    plain: tuple[float, float] = (0.8, 2.0)
     claimed: float = 0.45  # Radii around an instance in which `detect` proposes no other.
     hopeful: float = 0.4  # `detect` looks again after an instance that scores this.
 
@@ -144,7 +143,7 @@ class Schedule(Record, kind="tuning.schedule"):
     places: int = 0
     whitened: bool = False
 
-    def scaled(self, times: float) -> "Schedule":
+    def widened(self, times: float) -> "Schedule":
         """The same, with `times` as many hypotheses in all but its result."""
 
         def more(count: int) -> int:
@@ -165,21 +164,31 @@ class Schedule(Record, kind="tuning.schedule"):
 
 
 _QUICK = (
-    Stage(0, 3, keep=1, evidence=False, tails=False, rotations=4),
+    Stage(0, 3, keep=1, evidence=False, tails=False, rotations=6),
     Stage(-1, 2, keep=1, boost=1.1),
 )
-_QUICK_FLAT = (replace(_QUICK[0], keep=2, rotations=6), _QUICK[1])
+_QUICK_FLAT = (replace(_QUICK[0], keep=2), _QUICK[1])
 _CLOSE = (
-    Stage(0, 3, keep=3, evidence=False, tails=False, rotations=6, around=1, restarts=True),
-    Stage(-1, 4, keep=1),
+    Stage(0, 3, keep=2, evidence=False, tails=False, rotations=8, around=1, restarts=True),
+    Stage(-1, 3, keep=1),
 )
 _THOROUGH = (  # First where the part is, then at what angles.
     Stage(0, keep=8, per_place=1, peaks=128),
     Stage(0, keep=20, per_place=6, rotations=16, around=8),
     Stage(0, 3, keep=5, per_place=3, carried=0.5),
-    Stage(0, 3, rotations=10, around=1, restarts=True),
+    Stage(0, 3, rotations=24, around=1, restarts=True),
+    Stage(-1, keep=8, per_place=8),
+    Stage(-1, 4, keep=1, boost=1.6),
+)
+_SCALED = (
+    *_THOROUGH[:2],
+    Stage(0, 4),
+    Stage(0, keep=4, per_place=2, carried=0.5),
+    Stage(0, 4, rotations=10, around=1, restarts=True),
     Stage(-1, keep=4, per_place=4),
-    Stage(-1, 4, keep=1),
+    Stage(-1, 3),
+    Stage(-1, keep=2),
+    Stage(-1, 3, keep=1),
 )
 _BOXED = (
     Stage(0, keep=48, per_place=48, rotations=192),
@@ -211,6 +220,7 @@ class Tuning(Record, kind="tuning"):
         quick_flat: The same without depth, where a mirrored tilt may look alike until the end.
         close: For a frame whose place is clear, but not its angles.
         thorough: For the other frames that `quick` leaves in doubt.
+        scaled: The same where the size is unknown too, which takes more steps.
         boxed: For a frame with a box.
         instances: One round of `detect`.
         grid: The paper's search.
@@ -223,6 +233,7 @@ class Tuning(Record, kind="tuning"):
     quick_flat: Schedule = Schedule(_QUICK_FLAT, places=16)
     close: Schedule = Schedule(_CLOSE)
     thorough: Schedule = Schedule(_THOROUGH, places=4096, whitened=True)
+    scaled: Schedule = Schedule(_SCALED, places=4096, whitened=True)
     boxed: Schedule = Schedule(_BOXED, places=512, whitened=True)
     instances: Schedule = Schedule(_INSTANCES, places=4096, whitened=True)
     grid: Schedule = Schedule(_GRID)

@@ -15,13 +15,15 @@ from posetorch.localizer.features import slopes
 from posetorch.localizer.features.planes import BRIGHTNESS, LEAST_RISE, Extractor, Plane
 
 SAMPLES_PER_CELL = 2
-JUMP, _LEAST_JUMP = 20.0, 6.0
+# Depth's steps are bounded at this many usual rises a pixel, a slope of about 80 degrees, and
+# never at under this many mm, which clears a sensor's noise and rounding.
+_JUMP, _LEAST_JUMP = 20.0, 6.0
 _OPPONENT = ((1 / 3, 1 / 3, 1 / 3), (2**-0.5, -(2**-0.5), 0.0), (6**-0.5, 6**-0.5, -2 * 6**-0.5))
 _HUE = Plane(noise=0.09, clutter=3.0, drift=1.5)
 _EDGE = Plane(noise=0.06, clutter=5.0, outline=True)
 _SLOPE = Plane(noise=0.08, clutter=4.0, sensed=True)
 # A photo is this many times nearer to another photo than to a rendering of the CAD file.
-_NEARER_COLOR, _NEARER_DEPTH = 2.0, 2.5
+_NEARER_COLOR, _NEARER_DEPTH = 2.0, 1.5
 
 
 @dataclass
@@ -58,8 +60,8 @@ class DenseFeatures(Extractor, kind="features.dense"):
         across = depth[:, gap:, gap:] - depth[:, gap:, :-gap]
         down = depth[:, gap:, gap:] - depth[:, :-gap, gap:]
         rise = max(float(across.hypot(down).nanmedian().nan_to_num()) / gap, LEAST_RISE)
-        jump = max(JUMP * rise, _LEAST_JUMP)
-        return replace(self, depth_unit=jump / JUMP * cell, jump=jump)
+        jump = max(_JUMP * rise, _LEAST_JUMP)
+        return replace(self, depth_unit=jump / _JUMP * cell, jump=jump)
 
     def prepared(self, depth: Tensor) -> Tensor:
         """(n, j, H, W): the planes that are resized to each scale, first the share with depth."""

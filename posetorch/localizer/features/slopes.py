@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from posetorch.core import constants
 from posetorch.features import filters

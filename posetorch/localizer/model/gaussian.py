@@ -50,17 +50,17 @@ class Gaussian(Record, kind="gaussian"):
         log_gain = self.log_gain(design)
         return self.variance if log_gain is None else self.variance * log_gain.exp()
 
-    def root(self, inflation: float = 1.0) -> tuple[Tensor | None, float]:
+    def root(self, power: float = 1.0) -> tuple[Tensor | None, float]:
         """G such that I - G^T G is the square root of I - F^T F; and the latter's log determinant.
 
-        `inflation` first multiplies the variance along each factor.
+        A `power` over 1 is that of I - F^T F, and widens the density along each factor.
         """
         if self.factors is None:
             return None, 0.0
         factors = self.factors.cpu().double()
         shares, axes = torch.linalg.eigh(factors @ factors.T)
         shares = shares.clamp(1e-12, 1 - 1e-12)
-        left = 1 / (1 + inflation * shares / (1 - shares))
+        left = (1 - shares) ** power
         root = ((1 - left.sqrt()) / shares).sqrt()[:, None] * axes.T @ factors
         return root.to(self.factors), float(left.log().sum())
 
@@ -130,7 +130,7 @@ def fit_gaussian(
         varying: Let the variance depend on the pose too.
         floor: Added to every variance.
         slip: (n, C, M) a part of the residuals that the caller accounts for.
-        counted: (C, 1) 0 for each plane to leave out of the factors.
+        counted: (C, 1) how much each plane counts in the factors, from 0 to 1.
     """
     coefficients, residuals = regress(design, features, penalty)
     residuals = residuals if slip is None else residuals - slip

@@ -27,6 +27,7 @@ from posetorch.localizer.model.survey import Survey, border, placed, silhouettes
 from posetorch.localizer.scene import along_rays, lens_atlas
 
 _MAX_KERNELS = 1024
+_DEPTH_IN_FACTORS = 0.6  # Else its errors of interpolation take the factors that light needs.
 
 Cut = Callable[[Tensor], Tensor]
 
@@ -117,7 +118,7 @@ def read_features(frames: Frames, plan: Plan) -> dict[str, Tensor]:
     scales = tuple(sorted({rung(scale) for scale in pose[:, 0, 5].exp().tolist()}))
     ranges = None
     if depth is not None:
-        lens = plan.camera and lens_atlas(plan.camera, frames.size, [(0, 0)], pose)
+        lens = lens_atlas(plan.camera, frames.size, [(0, 0)], pose)
         ranges = cut(along_rays(depth, extractor.depth_kind, lens))
     pyramid = build_pyramid(extractor, images, ranges, plan.cells, scales, masks, outline)
     in_cut = pose - functional.pad(corners, (0, 4))[:, None]
@@ -201,6 +202,7 @@ def fit_level(
         varying=varying,
         floor=1.0 if robust else 0.01,
         slip=slip,
-        counted=column(planes, "counted", values),
+        counted=column(planes, "counted", values)
+        * _DEPTH_IN_FACTORS ** column(planes, "sensed", values),
     )
     return Level(cell, grid, plan.ring(cell), basis, density, covering, depths)

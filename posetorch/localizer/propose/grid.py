@@ -13,6 +13,7 @@ from posetorch.localizer.scene import Scene
 from posetorch.search.grid import grid_search
 
 _VALUES = {True: 2**20, False: 2**28}  # The most features held at once, on a CPU and elsewhere.
+_ALL_ROLLS = (-180.0, 180.0)
 _INSET = 0.25  # Radii: nearer to the border than this, little of the part would be seen.
 
 
@@ -56,7 +57,7 @@ def best_node(
         return seen.square() @ precisions - 2 * (seen @ pulls) + fixed
 
     axes = [_nodes(-reach, reach, likelihood.level.cell, like) for reach in reaches]
-    axes += [_nodes(*rolls or (-180, 180), angle, like), like.new_zeros(1), like.new_zeros(1)]
+    axes += [_nodes(*(rolls or _ALL_ROLLS), angle, like), like.new_zeros(1), like.new_zeros(1)]
     axes += [like.new_tensor(pyramid.scales).log()]
     chunk = max(1, _VALUES[like.is_cpu] // (count * mean[0].numel()))
     pose = poses(

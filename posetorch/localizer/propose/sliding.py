@@ -48,7 +48,7 @@ class Slider:
         self._held: dict[tuple[int, int], Tensor] = {}
 
     def _multipliers(self, tile: int, rank: int) -> Tensor:
-        """(frequencies, 2, 2 C, rank): what gives each part of the product with their conjugates."""
+        """(frequencies, 2, 2 C, rank): for each part of the product with their conjugates."""
         if (tile, rank) not in self._held:
             real, imaginary = _spectra(self.kernels[:rank], tile).unbind(dim=-1)
             pairs = ((real, imaginary), (-imaginary, real))

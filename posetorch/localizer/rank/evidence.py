@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from posetorch.core import constants
 from posetorch.localizer.rank.background import Background
@@ -41,16 +40,12 @@ class Judge:
         self.lit = next((index for index, plane in enumerate(self.planes) if plane.lit), None)
         self.detail = Detail(self.planes, likelihood.level, self.tuning)
 
-    def __call__(self, match: Match) -> Evidence:
+    def __call__(self, match: Match, moved: bool = False) -> Evidence:
+        """If the tilt has `moved` far since the match's surroundings, its alpha is read anew."""
         features, expected = match.reading.features[:, :, 0], match.expected[:, :, 0]
         alpha, seen = match.around.alpha[:, :, 0], match.around.seen[:, :, 0].to(features)
-        if (
-            match.around.site.nudges
-            and match.around.doubt is not None
-            and match.reading.clear is not None
-            and self.likelihood.index == 0
-        ):
-            alpha = (1 - match.reading.clear[:, :, 0]).clamp_(0, 1)  # The tilt has moved far.
+        if moved and match.reading.clear is not None:
+            alpha = (1 - match.reading.clear[:, :, 0]).clamp_(0, 1)
         weight = (self.tuning.outline_weight * alpha).clamp_max(1)
         area = weight.sum(dim=-1)
         fit = self._fit(match, features, expected, alpha, weight, seen)

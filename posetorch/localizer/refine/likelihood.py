@@ -144,6 +144,8 @@ class Likelihood:
         self.variance = self.density.variance * steadiness
         self.exposure = exposure.sqrt() / self.level.ring.shape[1]
         self.hiding = -self.exposure * hiding
+        x, y, roll, _, _, scale = self.steps(tuning.nudge)
+        self.nudges = (x, y, roll, tuning.tilt_nudge, tuning.tilt_nudge, scale)
 
     def steps(self, cells: float) -> tuple[float, ...]:
         """The change in each of a pose's six numbers that moves the rim by that many `cells`."""
@@ -164,7 +166,7 @@ class Likelihood:
         chart = hypotheses.chart if len(self.part.charts.poles) > 1 else None
         each = (scene.pyramid.nearest(pose[..., 5].detach()), scene.warp(pose), chart)
         layer, warp, chart = (field if field is None else field[:, :, None] for field in each)
-        nudges = tuple(map(operator.mul, self.steps(self.tuning.nudge), free)) or None
+        nudges = tuple(map(operator.mul, self.nudges, free)) or None
         site = Site(
             scene.pyramid.levels[self.index],
             layer,
@@ -238,7 +240,7 @@ class Likelihood:
         return Surroundings(site, behind, alpha, seen, variance, seen * variance.rsqrt(), busy)
 
     def _with_shift(self, around: Surroundings, first: Tensor) -> Surroundings:
-        """Add what estimates the part's shift from the cells whose residuals `first` roughly fit."""
+        """Add what estimates the part's shift, from the cells whose `first` residuals are small."""
         lift = around.alpha * around.gain
         prior = constants.like(
             lift, *((p.drift**-2 if p.drift else math.inf,) for p in self.planes)
@@ -247,10 +249,10 @@ class Likelihood:
         def shifter(weighted: Tensor) -> Tensor:
             return weighted / (_dot(weighted, lift) + prior)
 
-        around = around._replace(lift=lift, shifter=shifter(lift))
+        around = around._replace(lift=lift, shifter=(plain := shifter(lift)))
         if (tail := around.site.tail) is None:
             return around
-        level = first.addcmul(_dot(first, around.shifter), lift, value=-1)
+        level = first.addcmul(_dot(first, plain), lift, value=-1)
         doubt = overlay.excess(self._unlit(level, None), tail)
         return around._replace(shifter=shifter(lift / doubt), doubt=doubt)
 
