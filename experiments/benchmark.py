@@ -148,9 +148,7 @@ def varied(device):
     for name, listed in ratios.items():
         if listed:
             median, (worst, which) = statistics.median(ratio for ratio, _ in listed), min(listed)
-            print(
-                f"LINEMOD's time over ours, {name}: median {median:.2f}, worst {worst:.2f} ({which})"
-            )
+            print(f"LINEMOD over ours, {name}: median {median:.2f}, worst {worst:.2f} ({which})")
 
 
 def compiled(device):

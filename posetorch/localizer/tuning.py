@@ -170,7 +170,7 @@ _QUICK = (
 _QUICK_FLAT = (replace(_QUICK[0], keep=2), _QUICK[1])
 _CLOSE = (
     Stage(0, 3, keep=2, evidence=False, tails=False, rotations=8, around=1, restarts=True),
-    Stage(-1, 3, keep=1),
+    Stage(-1, 4, keep=1),
 )
 _THOROUGH = (  # First where the part is, then at what angles.
     Stage(0, keep=8, per_place=1, peaks=128),
