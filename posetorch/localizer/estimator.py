@@ -74,7 +74,7 @@ class Localizer(Estimator, kind="localizer"):
             whole background model.
         search: "correlation", or "grid" for the likelihood at every node.
         refine: "lm" (Levenberg-Marquardt) or "simplex".
-        starts: How many guesses a search in clutter refines at a time; 32 by default.
+        starts: Widens the searches in clutter, in proportion to its default of 32.
     """
 
     batch_pixels = {"cpu": 2**21, "cuda": 2**25}  # noqa: RUF012

@@ -22,7 +22,7 @@ from posetorch.localizer.windows import Form, Window
 
 T = TypeVar("T")
 _BATCH_BYTES = {True: windows.WINDOW_BYTES, False: 2**32}  # On a CPU, and elsewhere.
-_USUAL_STARTS = 32  # What the schedules refine at a time, as they are written.
+_USUAL_STARTS = 32  # The `starts` that leaves the schedules as they are written.
 
 
 class _Batch(NamedTuple):
