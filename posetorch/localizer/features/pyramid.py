@@ -1,7 +1,6 @@
 """The pyramid: a batch of frames' features at each cell size, on a fixed ladder of scales."""
 
 import math
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from posetorch.core import constants
 from posetorch.features.pyramid import Atlas
 from posetorch.localizer.features.planes import Extractor
 
-RUNGS_PER_OCTAVE = int(os.environ.get("RUNGS", 3))
+RUNGS_PER_OCTAVE = 3  # Refining bridges the 12% to the nearest; a fourth rung gains no recall.
 _REACH = 0.6  # How many rungs' steps beyond itself the last rung may serve.
 _CACHED = 2**18  # The pixels whose planes stay in a CPU's cache.
 
