@@ -183,8 +183,9 @@ def test_meshes_and_their_units(suffix, tmp_path):
     mesh = pt.read_mesh(file, units="m")
     assert mesh.vertices.amax(dim=0).tolist() == pytest.approx([50, 30, 20])
     assert mesh.closed and (mesh.normals.abs().amax(dim=1) > 0.999).all()  # Edges stay sharp.
+    assert not mesh.painted
     with pytest.raises(pt.InputError, match=r"implausible.*units"):
-        pt.read_mesh(file)
+        pt.read_mesh(file, units="mm")
     file.write_bytes(file.read_bytes()[:60])
     with pytest.raises(pt.InputError, match="box"):
         pt.read_mesh(file, units="m")
@@ -196,7 +197,7 @@ def test_a_texture_becomes_vertex_colours(tmp_path):
     texture = Image.fromarray(np.array([[[255, 0, 0]] * 8 + [[0, 0, 255]] * 8], dtype=np.uint8))
     box.visual = trimesh.visual.TextureVisuals(box.vertices[:, :2] / 101 + 0.5, image=texture)
     box.export(tmp_path / "box.glb")
-    mesh = pt.read_mesh(tmp_path / "box.glb")
+    mesh = pt.read_mesh(tmp_path / "box.glb", units="mm")
     left = mesh.colors[(mesh.vertices[:, 0] - -25).abs() < 10]
     assert left[:, 0].min() > 0.9 and left[:, 2].max() < 0.1
 

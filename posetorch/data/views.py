@@ -19,6 +19,7 @@ from posetorch.geometry.poses import QUANTITIES, Poses, as_tensor
 
 DEPTH_KINDS = ("sensor", "neighbors")
 SPLITS = ("train", "val", "test")
+_YES = ("yes", "y", "true", "t", "1", "1.0")
 
 
 class Views:
@@ -29,6 +30,7 @@ class Views:
         depth: (N, H, W) mm along z, or paths.
         masks: (N, H, W), true on the object, or paths. By default the images' alpha.
         camera: A `Camera`, or its 3 x 3 matrix.
+        mesh: The part's `Mesh`, in millimetres and in its file's own frame.
         depth_scale: Millimetres per unit of `depth`.
         depth_kind: "sensor", or "neighbors" for the signed depth of a moving camera.
         bgr: Whether colour comes in OpenCV's order.
@@ -43,6 +45,7 @@ class Views:
         depth: Any = None,
         masks: Any = None,
         camera: Any = None,
+        mesh: Any = None,
         depth_scale: float = 1.0,
         depth_kind: str = "sensor",
         bgr: bool = False,
@@ -57,6 +60,7 @@ class Views:
         if masks is not None:
             self._masks = stacks.mask_stack(masks)
         self.camera = None if camera is None else Camera.of(camera)
+        self.mesh = mesh
         self._names = names
         count = len(self._images)
         given = {name: value for name, value in columns.items() if value is not None}
@@ -100,10 +104,15 @@ class Views:
 
     @staticmethod
     def cat(parts: Sequence["Views"]) -> "Views":
-        """The rows of all `parts`, which must have the same columns."""
+        """The rows of all `parts`, which must agree in their columns, camera and mesh."""
         if len({(part._contents(), part.depth_kind) for part in parts}) != 1:
             raise InputError(f"cannot join views with different columns: {parts}")
         joined = parts[0][:0]
+        for name in ("camera", "mesh"):
+            given = {getattr(part, name) for part in parts} - {None}
+            if len(given) > 1:
+                raise InputError(f"cannot join views that differ in their {name}: {given}")
+            setattr(joined, name, next(iter(given), None))
         for name in ("_images", "_depth", "_masks"):
             if getattr(parts[0], name) is not None:
                 setattr(joined, name, stacks.cat([getattr(p, name) for p in parts]))
@@ -141,6 +150,12 @@ class Views:
     def names(self) -> Sequence[str]:
         """What each image is called."""
         return self._names or [self._images.name(row) for row in range(len(self))]
+
+    @property
+    def rendered(self) -> bool:
+        """Whether the column `rendered` says that every view is a rendering."""
+        cells = self.labels.get("rendered") or ["no"]
+        return all(str(cell).strip().lower() in _YES for cell in set(cells))
 
     @property
     def files(self) -> list[Path]:

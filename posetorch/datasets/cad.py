@@ -48,7 +48,7 @@ def render_views(
     pitch: Sequence[float] = (-90, 90),
     yaw: Sequence[float] = (-180, 180),
     up: str = "-y",
-    units: str = "mm",
+    units: str | None = None,
     camera: Any = None,
     distance: float | None = None,
     size: int | None = None,
@@ -62,7 +62,7 @@ def render_views(
     Args:
         pitch, yaw: The ranges to cover, in degrees.
         up: The mesh's axis that points up at pitch = roll = 0.
-        units: The file's: mm, cm, m or in.
+        units: The file's: mm, cm, m or in. By default the format's own; see `read_mesh`.
         camera, distance: Given both, the views are perspective, as large as that
             camera sees the part from `distance` mm, and a model of them is metric.
         size: The side of orthographic views, 128 by default. The part fills them.
@@ -75,7 +75,8 @@ def render_views(
     turn = perspective.upright(up)
     ranges = interval("pitch", pitch, -90, 90), interval("yaw", yaw, -360, 360)
     tilt, heading = spread_views(*ranges, count)
-    part = read_mesh(mesh, units).moved(rotation=turn)
+    own = read_mesh(mesh, units)
+    part = own.moved(rotation=turn)
     # An origin near the middle stays in the centre of every view.
     middle = part.vertices.amin(dim=0) + extent(part) / 2
     middle = middle * (middle.norm() > extent(part).norm() / 10)
@@ -108,4 +109,4 @@ def render_views(
     )
     planes = {"depth": seen.depth.cpu(), "masks": seen.masks.cpu()}
     labels: dict[str, Any] = planes | {n: v.float() for n, v in columns.items()}
-    return Views(seen.images.cpu(), camera=lens, up=up, rendered="yes", **labels)
+    return Views(seen.images.cpu(), camera=lens, mesh=own, up=up, rendered="yes", **labels)

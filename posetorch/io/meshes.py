@@ -8,7 +8,8 @@ import numpy as np
 from posetorch.core import limits
 from posetorch.core.errors import InputError
 
-SUFFIXES = (".ply", ".stl", ".obj", ".glb", ".gltf", ".off", ".step", ".stp")
+GLTF, STEP = (".glb", ".gltf"), (".step", ".stp")
+SUFFIXES = (".ply", ".stl", ".obj", ".off", *GLTF, *STEP)
 _CREASE = np.radians(35)
 _TEXTURED_FACES = 20_000  # A texture becomes vertex colours at about this resolution.
 

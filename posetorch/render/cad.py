@@ -12,18 +12,25 @@ MILLIMETRES = {"mm": 1.0, "cm": 10.0, "m": 1000.0, "in": 25.4, "inch": 25.4}
 _PLAUSIBLE = (2.0, 10_000.0)  # mm, of a part's longest side.
 
 
-def read_mesh(source: str | Path | Mesh, units: str = "mm") -> Mesh:
-    """A mesh in millimetres, from a file in `units`. An implausible size is an error."""
+def read_mesh(source: str | Path | Mesh, units: str | None = None) -> Mesh:
+    """A mesh in millimetres, from a file in `units`. An implausible size is an error.
+
+    By default the unit is the format's own: metres for glTF, the one that a STEP file
+    states, and millimetres for the formats that have none.
+    """
+    suffix = Path(source).suffix.lower() if isinstance(source, str | Path) else ""
+    if units is None:
+        units = "m" if suffix in meshes.GLTF else "mm"
     gain = MILLIMETRES[choice("units", units, MILLIMETRES)]
     if isinstance(source, Mesh):
-        mesh = Mesh(source.vertices * gain, source.faces, source.colors, source.closed)
+        mesh = source.replace(vertices=source.vertices * gain)
     elif isinstance(source, str | Path):
-        if Path(source).suffix.lower() in (".step", ".stp"):
+        if suffix in meshes.STEP:
             if units != "mm":
                 raise InputError("units: a STEP file states its own")
             gain = 1000.0  # trimesh gives it in metres.
         vertices, faces, colors, closed = meshes.read_mesh(source)
-        mesh = Mesh(vertices * gain, faces, 0.7 if colors is None else colors, closed)
+        mesh = Mesh(vertices * gain, faces, colors, closed)
     else:
         raise InputError(f"mesh: expected a path or a Mesh, got {type(source).__name__}")
     longest = float(extent(mesh).max())

@@ -13,6 +13,8 @@ from posetorch.core.errors import InputError
 from posetorch.core.records import Record
 from posetorch.geometry.poses import as_tensor
 
+GRAY = 0.7  # Stands in for a colour that is not given.
+
 
 class Mesh(Record, kind="mesh"):
     """A triangle mesh. Shading is smooth across faces that share vertices.
@@ -22,9 +24,18 @@ class Mesh(Record, kind="mesh"):
         faces: (F, 3) rows of `vertices`, counter-clockwise seen from outside.
         colors: (V, 3) RGB from 0 to 1; one colour serves all.
         closed: Whether the inside can never be seen, which halves the drawing.
+        painted: Whether the colours are the part's own, and not a gray that stands in for
+            them. By default, whether `colors` are given.
     """
 
-    def __init__(self, vertices: Any, faces: Any, colors: Any = 0.7, closed: bool = False) -> None:
+    def __init__(
+        self,
+        vertices: Any,
+        faces: Any,
+        colors: Any = None,
+        closed: bool = False,
+        painted: bool | None = None,
+    ) -> None:
         self.vertices = as_tensor("vertices", vertices, torch.float32).cpu()
         self.faces = as_tensor("faces", faces, torch.int64).cpu()
         for name, rows in (("vertices", self.vertices), ("faces", self.faces)):
@@ -33,14 +44,31 @@ class Mesh(Record, kind="mesh"):
         limits.within(len(self.faces), limits.FACES, "faces", "mesh")
         if self.faces.min() < 0 or self.faces.max() >= len(self.vertices):
             raise InputError("faces: one names a vertex that is not there")
-        self.colors = as_tensor("colors", colors, torch.float32).cpu()
+        self.painted = colors is not None if painted is None else bool(painted)
+        self.colors = as_tensor("colors", GRAY if colors is None else colors, torch.float32).cpu()
         if self.colors.shape not in ((), (3,), self.vertices.shape):
             raise InputError(f"colors: expected (V, 3), got {tuple(self.colors.shape)}")
         self.colors = self.colors.expand_as(self.vertices)
-        self.closed = closed
+        self.closed = bool(closed)
 
     def __repr__(self) -> str:
         return f"Mesh({len(self.vertices)} vertices, {len(self.faces)} faces)"
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Mesh):
+            return False
+        pairs = zip(self.arguments().values(), other.arguments().values(), strict=True)
+        return all(
+            a.equal(b) if isinstance(a, Tensor) and isinstance(b, Tensor) else a is b
+            for a, b in pairs
+        )
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+    def replace(self, **changes: Any) -> "Mesh":
+        """A copy with other values for some of the constructor's arguments."""
+        return Mesh(**self.arguments() | changes)
 
     @cached_property
     def normals(self) -> Tensor:
@@ -53,8 +81,7 @@ class Mesh(Record, kind="mesh"):
     def moved(self, shift: Any = 0.0, rotation: Tensor | None = None) -> "Mesh":
         """A copy turned by `rotation` (3, 3), and then shifted."""
         turned = self.vertices if rotation is None else self.vertices @ rotation.T
-        shifted = turned + as_tensor("shift", shift)
-        return Mesh(shifted, self.faces, self.colors, self.closed)
+        return self.replace(vertices=turned + as_tensor("shift", shift))
 
     @staticmethod
     def join(parts: Sequence["Mesh"]) -> "Mesh":
@@ -65,4 +92,5 @@ class Mesh(Record, kind="mesh"):
             torch.cat([p.faces + start for p, start in zip(parts, starts, strict=False)]),
             torch.cat([p.colors for p in parts]),
             all(p.closed for p in parts),
+            any(p.painted for p in parts),
         )
