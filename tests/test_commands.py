@@ -115,6 +115,8 @@ def test_without_a_split_the_held_out_rows_follow_the_data_seed(cli, turntable):
         ("eval data.path=duck out=duck", "already exists"),
         ("eval data.path=duck data.units=m", "applies to data.mesh"),
         ("fit", "needs data"),
+        ("fit data.path=duck +trainer.precision=16-mixed", "float32 or float64"),
+        ("eval data.path=duck out=duck/poses.csv/run", "not a folder that you can write in"),
         ("fit data.path=duck out=duck/poses.csv", "not a saved model"),
         ("fit data.path=duck out=duck/images/000000.png", "inputs"),
         ("predict weights=duck/poses.csv input=duck", "not safetensors"),

@@ -74,8 +74,10 @@ def records(file):
 def test_wandb_records_a_run_for_each_job(cli, folder, monkeypatch, tmp_path):
     for name in ("DATA", "CACHE", "CONFIG"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))
+    monkeypatch.setattr("wandb.Table.MAX_ROWS", 10)
+    monkeypatch.setattr("wandb.Table.MAX_ARTIFACT_ROWS", 40)
     printed = cli("eval", "-m", "data.path=duck", "model.K=1,32", "logger=wandb", "out=group")[1]
-    assert printed.count("wandb sync") == 2
+    assert printed.count("wandb sync") == 1
     failed, done = (
         {
             r.WhichOneof("record_type"): r
@@ -93,15 +95,9 @@ def test_wandb_records_a_run_for_each_job(cli, folder, monkeypatch, tmp_path):
         json.loads(logged["count"]) == 54
         and {"predictions", "plots/Error distributions"} <= logged.keys()
     )
+    counts = {tuple(item.nested_key): item.value_json for item in done["history"].history.item}
+    assert [counts[table, "nrows"] for table in ("predictions", "predictions_2")] == ["40", "14"]
     assert done["artifact"].artifact.type == "model"
-
-
-def test_without_a_login_wandb_stays_offline(monkeypatch, tmp_path):
-    from posetorch.app.tracking import choose_mode
-
-    monkeypatch.delenv("WANDB_API_KEY", raising=False)
-    monkeypatch.setenv("NETRC", str(tmp_path / "none"))
-    assert choose_mode("online") == "offline"
 
 
 def test_the_dashboard_builds():

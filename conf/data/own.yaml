@@ -3,7 +3,7 @@ pattern: null # Poses in the file names, such as obj1__{yaw}.png.
 depth_scale: 1.0 # Millimetres per unit of the depth files.
 object: null # The object's id in a BOP split.
 mesh: null # A CAD file to train on. With a path as well, that is only tested on.
-units: mm
+units: null # mm, cm, m or in; by default the format's own.
 up: null # The axis of the mesh or the BOP model that points up; -y by default.
 pitch: [-90, 90] # The views of the mesh to render.
 yaw: [-180, 180]

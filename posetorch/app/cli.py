@@ -97,8 +97,12 @@ def _run(command: str, words: Sequence[str]) -> None:
 
     arguments, out = _for_hydra(command, words)
     resuming = any(word.lower() == "resume=true" for word in words)
-    if command not in ("fit", "predict") and guards.is_writer():
+    if command not in ("fit", "predict"):
         guards.check_folder(out, resuming)
+    if resuming and guards.is_sweep(out):
+        from posetorch.app.sweeps import check_unchanged
+
+        check_unchanged(out)
     typed, sys.argv = sys.argv, [sys.argv[0], *arguments]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Raise to us, rather than print and exit.
 
@@ -108,7 +112,7 @@ def _run(command: str, words: Sequence[str]) -> None:
         sys.argv = [typed[0], command, *words]  # DDP's other ranks run this again.
         try:
             run(cfg)
-        except InputError as error:  # Before Hydra can add a line of its own.
+        except (InputError, OSError) as error:  # Before Hydra can add a line of its own.
             _refuse(error)
 
     try:
@@ -127,7 +131,7 @@ def _one_line(message: object) -> None:
     print("posetorch:", *str(message).split(), file=sys.stderr)
 
 
-def _refuse(error: InputError) -> None:
+def _refuse(error: Exception) -> None:
     _one_line(error)
     sys.exit(2)
 
@@ -147,7 +151,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _one_line(message)
             _run(words[0], words[1:])
-    except InputError as error:
+    except (InputError, OSError) as error:
         _refuse(error)
     except KeyboardInterrupt:
         _one_line("interrupted")

@@ -40,8 +40,9 @@ def fit(cfg: DictConfig) -> None:
     guards.check_file(out, train.files, "a saved model", b'"format":"posetorch"')
     from posetorch.app.training import Session
 
-    seconds = Session(model, cfg, device).fit(train)
-    if guards.is_writer():
+    session = Session(model, cfg, device)
+    seconds = session.fit(train)
+    if session.leads:
         model.save(out)
         row = [type(model).__name__, len(train), seconds, device.type, str(out)]
         console.print_table(["model", "views", "seconds", "device", "saved as"], [row])
@@ -90,6 +91,7 @@ def _publish(out: Path, first: results.Result, **more: results.Result) -> None:
             result.write(draft / name)
         report.write_report(draft / "report.html", sections, first.cfg.note)
     tracking.log_run(first.cfg, out, first, sections[0])
+    tracking.say_how_to_sync(out)
     for result in every:
         say(f"\n{result.title}\n{console.headline(result.metrics)}")
         console.print_table(console.ERROR_HEADER, console.error_rows(result.metrics))
@@ -99,7 +101,7 @@ def _publish(out: Path, first: results.Result, **more: results.Result) -> None:
 def evaluate(cfg: DictConfig) -> None:
     """Fit a model or load one, score it, and write a report."""
     result = results.run_evaluation(cfg)
-    if guards.is_writer():
+    if result.leads:
         _publish(Path(cfg.out), result)
 
 

@@ -8,16 +8,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from posetorch.app.guards import is_writer
-
 _UNITS = {"translation": "px", "height": "mm", "z": "mm"}
 ERROR_HEADER = ("error", "mean", "median", "max", "within 5°")
 
 
 def say(message: str) -> None:
-    """Print one line, once however many ranks there are."""
-    if is_writer():
-        print(message, flush=True)
+    """Print one line now."""
+    print(message, flush=True)
 
 
 def cell(value: object) -> str:

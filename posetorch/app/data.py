@@ -1,10 +1,9 @@
 """The views that a command's `data` options describe."""
 
-import hashlib
 import inspect
-import json
+import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +12,13 @@ from omegaconf import DictConfig, OmegaConf
 from torch import Tensor
 
 from posetorch import bop
+from posetorch.app.cache import cached
 from posetorch.app.console import say
 from posetorch.bilinear.asymmetric import AsymmetricBilinear
 from posetorch.core.errors import InputError, choice, number, whole
-from posetorch.core.records import pack, unpack
 from posetorch.data.views import Views
 from posetorch.datasets import axle, belt, parts
+from posetorch.datasets.bop import scenes_in
 from posetorch.datasets.cad import render_views
 from posetorch.datasets.folders import read_views
 from posetorch.datasets.neighbors import depth_from_neighbors
@@ -26,7 +26,6 @@ from posetorch.estimator import Estimator
 from posetorch.geometry import symmetry
 from posetorch.geometry.camera import Camera
 from posetorch.grasp.pipeline import GraspPipeline
-from posetorch.io.weights import read_weights, write_weights
 from posetorch.localizer.estimator import Localizer
 from posetorch.render.cad import extent, read_mesh
 
@@ -43,7 +42,7 @@ _SUITED = (
     (Estimator, "axle"),
 )
 _MESH_OPTIONS = {
-    "units": "mm",
+    "units": None,
     "pitch": [-90, 90],
     "yaw": [-180, 180],
     "distance": None,
@@ -57,17 +56,42 @@ def plain(node: DictConfig) -> Any:
     return OmegaConf.to_container(node, resolve=True)
 
 
+def _say_once(cfg: DictConfig, message: str) -> None:
+    """Print in only one of DDP's ranks. A task with one device is no rank of anything."""
+    ranks = {os.environ.get(n, "0") for n in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")}
+    if ranks == {"0"} or cfg.trainer.devices == cfg.trainer.num_nodes == 1:
+        say(message)
+
+
+def read_labelled(cfg: DictConfig) -> Views:
+    """The views of `data.path`."""
+    data = cfg.data
+    only_the_meshs = data.mesh is not None and not scenes_in(Path(data.path).expanduser())
+    views = read_views(
+        data.path,
+        pattern=data.pattern,
+        depth_scale=data.depth_scale,
+        object=data.object,
+        up=None if only_the_meshs else data.up,
+    )
+    if cfg.camera is not None:
+        views.camera = Camera.read(cfg.camera)
+    return views
+
+
 @dataclass
 class Data:
     """Where one command's views come from.
 
     Attributes:
         cache: A folder in which a sweep's jobs share what they render.
+        inputs: The `fingerprints` of the files that this is made from.
     """
 
     cfg: DictConfig
     device: torch.device
     cache: Path | None = None
+    inputs: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         data = self.cfg.data
@@ -85,26 +109,16 @@ class Data:
         data = self.cfg.data
         if data.path is None and data.mesh is None and data.builtin is None:
             data.builtin = next(name for kind, name in _SUITED if isinstance(model, kind))
-            say(f"No data was given, so this uses the built-in {data.builtin}.")
+            _say_once(self.cfg, f"No data was given, so this uses the built-in {data.builtin}.")
 
     def _cached(self, build: Callable[[], Views], *key: Any) -> Views:
-        return cached(self.cache, [plain(self.cfg.data), self.cfg.camera, *key], build)
+        return cached(self.cache, [plain(self.cfg.data), self.inputs, *key], build)
 
     def labelled(self) -> Views:
         """The views of `data.path`, or of the built-in part."""
         data = self.cfg.data
         if data.path is not None:
-            up = data.up if data.object is not None or data.mesh is None else None
-            views = read_views(
-                data.path,
-                pattern=data.pattern,
-                depth_scale=data.depth_scale,
-                object=data.object,
-                up=up,
-            )
-            if self.cfg.camera is not None:
-                views.camera = Camera.read(self.cfg.camera)
-            return views
+            return read_labelled(self.cfg)
         if data.builtin is None:
             raise InputError(f"{self.cfg.command} needs data: give data.path or data.mesh")
         build = BUILTINS[choice("data.builtin", data.builtin, BUILTINS)]
@@ -123,10 +137,12 @@ class Data:
         if (camera is None) != (data.distance is None):
             raise InputError("camera and data.distance (in mm) go together for a mesh")
         mesh = read_mesh(data.mesh, data.units)
-        say("The part is {:.1f} x {:.1f} x {:.1f} mm.".format(*extent(mesh).tolist()))
+        _say_once(
+            self.cfg, "The part is {:.1f} x {:.1f} x {:.1f} mm.".format(*extent(mesh).tolist())
+        )
         options = {key: plain(data)[key] for key in (*_MESH_OPTIONS, "seed") if key != "units"}
         options |= {"up": data.up or "-y", "camera": camera, "device": self.device}
-        return self._cached(lambda: render_views(mesh, **options), "mesh")
+        return self._cached(lambda: render_views(mesh, **options), "mesh", camera)
 
     def _with_depth(self, views: Views, side: str, model: Estimator) -> Views:
         """`views` with the depth that `depth.train` or `depth.test` asks for."""
@@ -181,27 +197,6 @@ class Data:
         return same if len(same) > 1 else None
 
 
-def cached(folder: Path | None, key: Any, build: Callable[[], Views]) -> Views:
-    """`build()`, done once for all the jobs that share `folder` and `key`."""
-    if folder is None:
-        return build()
-    from filelock import FileLock
-
-    digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:16]
-    file = folder / f"{digest}.safetensors"
-    with FileLock(file.with_suffix(".lock")):
-        if not file.exists():
-            views = build()
-            fields = ("images", "depth", "masks", "camera", "depth_kind")
-            arguments = {name: getattr(views, name) for name in fields}
-            arguments["names"] = views.names
-            arguments |= views.poses.columns | views.labels
-            tensors: dict[str, torch.Tensor] = {}
-            write_weights(file, pack(arguments, tensors, set(), "views"), tensors)
-            return views
-    return Views(**unpack(*read_weights(file), ()))
-
-
 def _divided(views: Views, cfg: DictConfig) -> tuple[Views, Views]:
     """The train and test rows, held out at random if none are marked."""
     if "split" in views.labels:
@@ -209,8 +204,9 @@ def _divided(views: Views, cfg: DictConfig) -> tuple[Views, Views]:
     share = number("data.holdout", cfg.data.holdout, 0, 1)
     seeded = torch.Generator().manual_seed(whole("data.seed", cfg.data.seed, 0))
     held = torch.randperm(len(views), generator=seeded) < max(1, share * len(views))
-    say(
+    _say_once(
+        cfg,
         f"There is no split column, so {int(held.sum())} of the {len(views)} views are"
-        f" held out at random (data.holdout={share:g}, data.seed={cfg.data.seed})."
+        f" held out at random (data.holdout={share:g}, data.seed={cfg.data.seed}).",
     )
     return views[~held], views[held]

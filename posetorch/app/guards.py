@@ -8,22 +8,24 @@ from posetorch.core.errors import InputError
 from posetorch.io.atomic import is_taken
 
 
-def is_writer() -> bool:
-    """False in DDP's other ranks, which run the same command but write nothing."""
-    names = ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")
-    return all(os.environ.get(name, "0") == "0" for name in names)
-
-
 def is_sweep(folder: Path) -> bool:
     """Whether Hydra has launched a sweep into `folder`."""
     return (folder / "multirun.yaml").is_file()
 
 
+def check_writable(option: str, folder: Path) -> None:
+    """Raise unless files can be made in `folder`, once it exists."""
+    nearest = next(f for f in (folder.absolute(), *folder.absolute().parents) if f.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise InputError(f"{option}: {nearest} is not a folder that you can write in")
+
+
 def check_folder(out: Path, resuming: bool) -> None:
     """Raise unless `out` is new, empty, or a sweep to resume."""
     if is_taken(out) and not (resuming and is_sweep(out)):
-        hint = ", or add resume=true" if is_sweep(out) else ""
+        hint = ", or add resume=true" if any(out.glob("*/status.json")) else ""
         raise InputError(f"out: {out} already exists; choose a new folder{hint}")
+    check_writable("out", out)
 
 
 def check_file(out: Path, inputs: Iterable[Path], kind: str, mark: bytes) -> None:
@@ -33,6 +35,7 @@ def check_file(out: Path, inputs: Iterable[Path], kind: str, mark: bytes) -> Non
     """
     if out.is_dir():
         raise InputError(f"out: {out} is a folder; expected a file name")
+    check_writable("out", out.parent)
     if not out.exists():
         return
     if any(path.exists() and out.samefile(path) for path in inputs):

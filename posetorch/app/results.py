@@ -10,8 +10,8 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from torch import Tensor
 
-from posetorch import __version__, bop
-from posetorch.app import data, models
+from posetorch import bop
+from posetorch.app import data, models, provenance
 from posetorch.data.views import Views
 from posetorch.estimator import Estimator
 from posetorch.geometry.poses import Poses
@@ -22,7 +22,11 @@ from posetorch.metrics import evaluate
 
 @dataclass
 class Result:
-    """A fitted `model`, and its `poses` for the `test` views."""
+    """A fitted `model`, and its `poses` for the `test` views.
+
+    Attributes:
+        leads: False in DDP's other ranks, which have the same result and write nothing.
+    """
 
     cfg: DictConfig
     model: Estimator
@@ -30,6 +34,7 @@ class Result:
     poses: Poses
     metrics: dict[str, float]
     symmetries: Tensor | None
+    leads: bool
 
     @property
     def title(self) -> str:
@@ -53,8 +58,8 @@ class Result:
 
 
 def config_text(cfg: DictConfig) -> str:
-    """The resolved config and the package's version, as YAML."""
-    return OmegaConf.to_yaml(cfg, resolve=True) + f"version: {__version__}\n"
+    """The resolved config and what software ran it, as YAML."""
+    return OmegaConf.to_yaml(cfg, resolve=True) + OmegaConf.to_yaml(provenance.software())
 
 
 def write_predictions(path: Path, names: Sequence[str], poses: Poses) -> None:
@@ -71,12 +76,12 @@ def write_predictions(path: Path, names: Sequence[str], poses: Poses) -> None:
     write_table(path, columns)
 
 
-def run_evaluation(cfg: DictConfig, cache: Path | None = None) -> Result:
-    """Fit a model or load one, and score it."""
+def run_evaluation(cfg: DictConfig, **sharing: Any) -> Result:
+    """Fit a model or load one, and score it. `sharing` has `Data`'s cache and inputs."""
     device = models.pick_device(cfg.device)
     fresh = cfg.weights is None
     model = models.new_model(cfg) if fresh else models.saved_model(cfg)
-    source = data.Data(cfg, device, cache)
+    source = data.Data(cfg, device, **sharing)
     if fresh:
         source.choose_builtin(model)
     train, test = source.train_and_test(model) if fresh else (None, source.test(model))
@@ -91,4 +96,4 @@ def run_evaluation(cfg: DictConfig, cache: Path | None = None) -> Result:
     metrics = evaluate(poses, test.poses, same) | times
     if poses.matrix is not None and (folder := source.bop_models(test)):
         metrics |= bop.score(poses, test, folder)
-    return Result(cfg, model.cpu(), test, poses, metrics, same)
+    return Result(cfg, model.cpu(), test, poses, metrics, same, session.leads)

@@ -1,6 +1,5 @@
 """Sweeps: each job leaves a folder with its status, and the summary is read from them."""
 
-import hashlib
 import json
 import re
 import shutil
@@ -12,21 +11,20 @@ from filelock import FileLock
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from posetorch.app import console, data, models, plots, report, results, tracking
+from posetorch.app import cache, console, data, models, plots, provenance, report, results, tracking
 from posetorch.core.errors import InputError
 from posetorch.io.atomic import staged_folder, write_text
 from posetorch.io.tables import write_table
 
-_CACHE = ".cache"
 _BOOKKEEPING = ("command", "out", "resume", "experiment", "logger", "note", "published")
 
 
 def _job_name(cfg: DictConfig, options: dict[str, str]) -> str:
     """A folder name that is the same whenever the job's settings are."""
     settings = {k: v for k, v in data.plain(cfg).items() if k not in _BOOKKEEPING}
-    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
     words = [f"{k.split('.')[-1]}={Path(v).name}" for k, v in options.items()]
-    return re.sub(r"[^A-Za-z0-9_=.-]+", "_", "_".join(words))[:80] + f"_{digest[:8]}"
+    readable = re.sub(r"[^A-Za-z0-9_=.-]+", "_", "_".join(words))[:80]
+    return f"{readable}_{provenance.digest(settings)[:8]}"
 
 
 def _status(folder: Path) -> dict[str, Any]:
@@ -34,21 +32,55 @@ def _status(folder: Path) -> dict[str, Any]:
     return json.loads(file.read_bytes()) if file.exists() else {}
 
 
+def jobs_in(out: Path) -> list[tuple[Path, dict[str, Any]]]:
+    """Each job's folder and status, in the order of their launch."""
+    folders = [f.parent for f in out.glob("*/status.json") if f.parent.name[0] != "."]
+    return sorted(((f, _status(f)) for f in folders), key=lambda j: (j[1]["job"], j[0]))
+
+
+def config_of(folder: Path) -> DictConfig:
+    """The config that a job ran with. It was resolved then, so its text stays text."""
+    text = (folder / "config.yaml").read_text("utf-8")
+    return DictConfig(_literal(OmegaConf.to_container(OmegaConf.create(text))))
+
+
+def _literal(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _literal(item) for key, item in value.items()}
+    return value.replace("${", r"\${") if isinstance(value, str) else value
+
+
+def check_unchanged(out: Path) -> None:
+    """Raise if a finished job of the sweep in `out` would not get the same files again."""
+    checked = []
+    for folder, status in jobs_in(out):
+        before = status.get("inputs", {})
+        if status["status"] != "done" or before in checked:
+            continue
+        now = provenance.fingerprints(config_of(folder))
+        if changed := [path for path in now if now[path] != before.get(path)]:
+            raise InputError(
+                f"resume: {changed[0]} has changed since the jobs in {out} ran, so their"
+                " results would not compare with new ones; choose a new out"
+            )
+        checked.append(before)
+
+
 def run_job(cfg: DictConfig) -> None:
     """Run one job, unless it has succeeded before. A failure is recorded, not raised."""
     typed = models.typed_options().items()
     options = {k: v.strip("'") for k, v in typed if k.split(".")[0] not in _BOOKKEEPING}
-    folder, cache = Path(cfg.out, _job_name(cfg, options)), Path(cfg.out, _CACHE)
-    with FileLock(cache / f"{folder.name}.lock"):
+    folder, shared = Path(cfg.out, _job_name(cfg, options)), Path(cfg.out, cache.FOLDER)
+    with FileLock(shared / f"{folder.name}.lock"):
         if _status(folder).get("status") == "done":
             console.say(f"{folder.name}: done before")
             return
         status = {"job": HydraConfig.get().job.num, "options": options}
-        _attempt(cfg, folder, cache, status)
+        _attempt(cfg, folder, shared, status)
 
 
-def _attempt(cfg: DictConfig, folder: Path, cache: Path, status: dict[str, Any]) -> None:
-    def record(**outcome: str) -> str:
+def _attempt(cfg: DictConfig, folder: Path, shared: Path, status: dict[str, Any]) -> None:
+    def record(**outcome: Any) -> str:
         return json.dumps(status | outcome, indent=2) + "\n"
 
     def record_failure(error: str, details: str = "") -> None:
@@ -60,13 +92,14 @@ def _attempt(cfg: DictConfig, folder: Path, cache: Path, status: dict[str, Any])
     try:
         if cfg.trainer.devices != 1 or cfg.trainer.num_nodes != 1:
             raise InputError("trainer: a sweep's jobs use one device; use a launcher")
-        result = results.run_evaluation(cfg, cache)
+        inputs = provenance.fingerprints(cfg)
+        result = results.run_evaluation(cfg, cache=shared, inputs=inputs)
         section = report.describe(result)
         shutil.rmtree(folder)
         with staged_folder(folder) as draft:
             result.write(draft)
             report.write_report(draft / "report.html", [section], cfg.note)
-            write_text(draft / "status.json", record(status="done", error=""))
+            write_text(draft / "status.json", record(status="done", error="", inputs=inputs))
     except Exception as error:
         cause = str(error) if isinstance(error, InputError) else repr(error)
         record_failure(cause, traceback.format_exc())
@@ -79,8 +112,7 @@ def _attempt(cfg: DictConfig, folder: Path, cache: Path, status: dict[str, Any])
 
 def _read_jobs(out: Path) -> tuple[list[str], list[dict[str, Any]], Any]:
     """The swept options, a row for each job, and the first job's config."""
-    folders = [f.parent for f in out.glob("*/status.json") if f.parent.name[0] != "."]
-    jobs = sorted(((f, _status(f)) for f in folders), key=lambda j: (j[1]["job"], j[0]))
+    jobs = jobs_in(out)
     if not jobs:
         raise InputError(f"{out}: the sweep has no jobs")
     options = [status["options"] for _, status in jobs]
@@ -103,7 +135,7 @@ def _read_jobs(out: Path) -> tuple[list[str], list[dict[str, Any]], Any]:
 
 def conclude(out: Path) -> None:
     """Write and print the summary of the sweep in `out`. Raise if a job failed."""
-    shutil.rmtree(out / _CACHE, ignore_errors=True)
+    shutil.rmtree(out / cache.FOLDER, ignore_errors=True)
     swept, rows, cfg = _read_jobs(out)
     columns = dict.fromkeys(name for row in rows for name in row)
     write_table(out / "summary.csv", {n: [row.get(n) for row in rows] for n in columns})
@@ -134,6 +166,7 @@ def conclude(out: Path) -> None:
     report.write_report(out / "report.html", [section], cfg["note"])
     console.print_table([name.replace("_", "\n") for name in header], table)
     console.say(f"{cfg['note']}\n" if cfg["note"] else "")
+    tracking.say_how_to_sync(out)
     console.say(f"Report: {out / 'report.html'}")
     if failures:
         raise InputError(

@@ -2,39 +2,43 @@
 
 import io
 import os
+import shlex
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlparse
 
 from omegaconf import DictConfig
 from PIL import Image
 
-from posetorch import __version__
-from posetorch.app import console, data
+from posetorch.app import console, data, provenance
 from posetorch.app.report import Section
 from posetorch.app.results import Result
 
 _TIMEOUT = 30.0
+_FIRST_ADDRESS = "https://api.wandb.ai"  # Logins stored under it still serve the hosted W&B.
 
 
-def _can_log_in() -> bool:
+def _can_log_in(settings: Any) -> bool:
     """Whether W&B has a key, so that going online will not prompt for one."""
+    import wandb
     from requests.utils import get_netrc_auth
 
-    server = os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")
-    stored = get_netrc_auth(f"https://{urlparse(server).netloc}")
-    return bool(os.environ.get("WANDB_API_KEY") or stored)
+    hosted = settings.base_url == wandb.Settings().base_url
+    servers = [settings.base_url, *[_FIRST_ADDRESS] * hosted]
+    return bool(settings.api_key or any(map(get_netrc_auth, servers)))
 
 
-def choose_mode(asked: str) -> str:
-    """W&B's mode: the one `asked` for, unless going online would need a login."""
-    return "offline" if asked == "online" and not _can_log_in() else asked
-
-
-def _start(cfg: DictConfig, folder: Path) -> Any:
+def choose_mode() -> str:
+    """The mode in the user's own W&B settings, unless going online would need a login."""
     import wandb
 
-    def start(mode: Any) -> Any:
+    settings = wandb.setup().settings
+    return "offline" if settings.mode == "online" and not _can_log_in(settings) else settings.mode
+
+
+def _start(cfg: DictConfig, folder: Path, mode: Any) -> Any:
+    import wandb
+
+    try:
         return wandb.init(
             project=cfg.logger.project,
             entity=cfg.logger.entity,
@@ -42,17 +46,16 @@ def _start(cfg: DictConfig, folder: Path) -> Any:
             tags=list(cfg.logger.tags),
             name=folder.resolve().name,
             job_type=cfg.command,
-            config=data.plain(cfg) | {"version": __version__},
+            config=data.plain(cfg) | provenance.software(),
             dir=folder,
             mode=mode,
             settings=wandb.Settings(silent=True, console="off", init_timeout=_TIMEOUT),
         )
-
-    try:
-        return start(choose_mode(os.environ.get("WANDB_MODE", "online")))
     except wandb.Error as error:
+        if mode == "offline":
+            raise
         console.say(f"W&B could not be reached ({error}), so the run is kept offline.")
-        return start("offline")
+        return _start(cfg, folder, "offline")
 
 
 def _contents(result: Result, section: Section) -> dict[str, Any]:
@@ -67,22 +70,21 @@ def _contents(result: Result, section: Section) -> dict[str, Any]:
         "picture": [pictures.get(row) for row in range(len(result.test))],
     }
     for prefix, poses in (("", result.poses), ("true_", result.test.poses)):
-        flat = poses.replace(matrix=None).columns
-        columns |= {prefix + name: values.tolist() for name, values in flat.items()}
+        columns |= {prefix + n: v.tolist() for n, v in poses.columns.items() if v.ndim == 1}
     rows: list[Any] = [list(row) for row in zip(*columns.values(), strict=True)]
     rows.sort(key=lambda row: row[1] is None)  # The pictured worst cases come first.
     plots = {f"plots/{caption}": image(png) for caption, png in section.figures.items()}
-    table = wandb.Table(columns=list(columns), data=rows[: wandb.Table.MAX_ROWS])
-    return result.metrics | plots | {"predictions": table}
+    most, tables = wandb.Table.MAX_ARTIFACT_ROWS, {}
+    for index, start in enumerate(range(0, len(rows), most), 1):
+        name = "predictions" if index == 1 else f"predictions_{index}"
+        tables[name] = wandb.Table(columns=list(columns), data=rows[start : start + most])
+    return result.metrics | plots | tables
 
 
-def log_run(cfg: DictConfig, folder: Path, result: Result | None, section: Section | None) -> None:
-    """Record the evaluation in `folder` as one W&B run; without a result, as failed."""
-    if cfg.logger.name != "wandb":
+def _log(cfg: DictConfig, folder: Path, result: Result | None, section: Section | None) -> None:
+    if (mode := choose_mode()) == "disabled":
         return
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    run, exit_code = _start(cfg, folder), 1
-    offline, files = run.offline, Path(run.dir).parent
+    run, exit_code = _start(cfg, folder, mode), 1
     try:
         if result is not None and section is not None:
             run.log(_contents(result, section))
@@ -91,5 +93,25 @@ def log_run(cfg: DictConfig, folder: Path, result: Result | None, section: Secti
             exit_code = 0
     finally:
         run.finish(exit_code=exit_code)
-    if offline:
-        console.say(f"W&B run saved offline. To upload it: wandb sync '{files}'")
+
+
+def log_run(cfg: DictConfig, folder: Path, result: Result | None, section: Section | None) -> None:
+    """Record the evaluation in `folder` as one W&B run; without a result, as failed.
+
+    The results are on disk by now, so an error of W&B's is printed and stops nothing.
+    """
+    if cfg.logger.name != "wandb":
+        return
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    try:
+        _log(cfg, folder, result, section)
+    except Exception as error:
+        console.say(f"W&B failed to record {folder}, whose results are kept: {error!r}")
+
+
+def say_how_to_sync(out: Path) -> None:
+    """Print the one command that uploads the offline runs of an evaluation or a sweep."""
+    for runs in ("wandb/offline-run-*", "*/wandb/offline-run-*"):
+        if any(out.glob(runs)):
+            command = f"wandb sync {shlex.quote(str(out.absolute()))}/{runs}"
+            console.say(f"W&B recorded offline. To upload: {command}")

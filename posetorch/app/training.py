@@ -1,6 +1,7 @@
 """Fitting and scoring through Lightning."""
 
 import logging
+import signal
 import sys
 import time
 import warnings
@@ -21,6 +22,8 @@ from posetorch.estimator import Estimator
 from posetorch.geometry.poses import Poses
 from posetorch.lightning import EstimatorModule, ViewsDataModule
 
+_PRECISIONS = ("32", "32-true", "64", "64-true")
+
 
 @contextmanager
 def _quietly() -> Iterator[None]:
@@ -38,6 +41,11 @@ class Session:
     def __init__(self, model: Estimator, cfg: DictConfig, device: torch.device) -> None:
         self.module, self.device = EstimatorModule(model), device
         options = plain(cfg.trainer)
+        if str(precision := options.get("precision", 32)) not in _PRECISIONS:
+            raise InputError(
+                f"trainer.precision: a model computes in float32 or float64, so {precision}"
+                f" does not apply; expected one of {', '.join(_PRECISIONS)}"
+            )
         if options["devices"] == options["num_nodes"] == 1:
             # A lone job of a SLURM sweep is not one rank of a larger job.
             options["plugins"] = [LightningEnvironment()]
@@ -57,6 +65,24 @@ class Session:
         except (MisconfigurationException, TypeError, ValueError) as error:
             raise InputError(f"trainer: {error}") from error
 
+    @property
+    def leads(self) -> bool:
+        """False in DDP's other ranks, which run the same command but write nothing."""
+        return self.trainer.is_global_zero
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        """Pass Ctrl-C on. Lightning ignores the signal from then on, and exits with 1."""
+        handler = signal.getsignal(signal.SIGINT)
+        try:
+            with _quietly():
+                yield
+        except SystemExit as stop:
+            if not isinstance(stop.__context__, KeyboardInterrupt):
+                raise
+            signal.signal(signal.SIGINT, handler)
+            raise KeyboardInterrupt from None
+
     def _data(self, views: Views) -> ViewsDataModule:
         every_row = views[:]
         every_row.labels.pop("split", None)
@@ -67,12 +93,12 @@ class Session:
         started, data = time.perf_counter(), self._data(views)
         self.module.to(self.device).plan(data.views)  # Fail before DDP starts.
         planning = time.perf_counter() - started
-        with _quietly():
+        with self._running():
             self.trainer.fit(self.module, data)
         return planning + self.module.seconds
 
     def test(self, views: Views) -> tuple[Poses, float]:
         """The estimates for all of `views`, and the seconds that they took."""
-        with _quietly():
+        with self._running():
             self.trainer.test(self.module, self._data(views), verbose=False)
         return self.module.poses, self.module.seconds
