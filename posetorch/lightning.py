@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from posetorch.core.errors import whole
 from posetorch.data.views import Views
+from posetorch.datasets.bop import with_cameras
 from posetorch.estimator import Estimator, Features, join
 from posetorch.geometry.poses import Poses
 from posetorch.metrics import evaluate
@@ -123,7 +124,7 @@ class EstimatorModule(LightningModule):
         self.trainer.should_stop = True
 
     def predict_step(self, batch: Batch, *_: Any) -> Poses:
-        return self.estimator.predict(batch.views[batch.rows])
+        return Poses.cat([*map(self.estimator.predict, with_cameras(batch.views[batch.rows]))])
 
     def test_step(self, batch: Batch, *_: Any) -> None:
         self._hold(batch, self.predict_step(batch).columns)

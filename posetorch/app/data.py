@@ -18,7 +18,8 @@ from posetorch.bilinear.asymmetric import AsymmetricBilinear
 from posetorch.core.errors import InputError, choice, number, whole
 from posetorch.data.views import Views
 from posetorch.datasets import axle, belt, parts
-from posetorch.datasets.bop import scenes_in
+from posetorch.datasets.bop import with_cameras
+from posetorch.datasets.bop_layout import Split, scenes_in
 from posetorch.datasets.cad import render_views
 from posetorch.datasets.folders import read_views
 from posetorch.datasets.neighbors import depth_from_neighbors
@@ -174,7 +175,7 @@ class Data:
         data = self.cfg.data
         if data.mesh is not None and data.path is not None:
             test = self.labelled().split_or_all(self.cfg.split)
-            train = self.rendered(test.camera)
+            train = self.rendered(next(with_cameras(test)).camera)
         else:
             train, test = _divided(
                 self.labelled() if data.mesh is None else self.rendered(), self.cfg
@@ -185,8 +186,7 @@ class Data:
         """The folder of meshes beside a BOP split."""
         if "obj_id" not in views.labels or self.cfg.data.path is None:
             return None
-        folders = (above / "models" for above in Path(self.cfg.data.path).resolve().parents[:2])
-        return next((f for f in folders if (f / "models_info.json").exists()), None)
+        return Split.find(self.cfg.data.path).models
 
     def symmetries(self, views: Views) -> Tensor | None:
         """Those that `data.symmetry` declares, or else those that BOP lists."""
