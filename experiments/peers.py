@@ -13,13 +13,17 @@ from sklearn.metrics.pairwise import euclidean_distances
 from timing import measure
 
 import posetorch as pt
+from posetorch.app import opencv_linemod
 from posetorch.datasets import parts
 from posetorch.geometry.rotations import from_angles
 from posetorch.render import render
 
 
 class ThumbnailRidge:
-    """Kernel ridge from blurred thumbnails to each angle's cosine and sine."""
+    """Kernel ridge from blurred thumbnails to each angle's cosine and sine.
+
+    This is scikit-learn's, so that its time is a peer's. `model=kernel_ridge` is slower.
+    """
 
     @staticmethod
     def _thumbnails(images, blur):
@@ -58,32 +62,15 @@ class ThumbnailRidge:
         return pt.Poses(**dict(zip(self.names, np.degrees(np.arctan2(sin, cos)).T, strict=True)))
 
 
-def _padded(plane, border=cv2.BORDER_REPLICATE):
-    """To multiples of 320, since LINEMOD crashes on most other sizes."""
-    below, beside = (-side % 320 for side in plane.shape[:2])
-    return cv2.copyMakeBorder(np.ascontiguousarray(plane), 0, below, 0, beside, border)
-
-
-def _sources(image, depth):
-    """As LINEMOD takes them, before a wall."""
-    millimetres = np.where(depth > 0, depth, 1200).astype(np.uint16)
-    return [_padded(image.transpose(1, 2, 0)), _padded(millimetres)]
-
-
 def _linemod(taught, angles, sets, time_fit):
     def fit():
-        detector, templates = cv2.linemod.getDefaultLINEMOD(), []
-        for image, depth, pose in zip(*taught, angles, strict=True):
-            mask = _padded((depth > 0).astype(np.uint8) * 255, cv2.BORDER_CONSTANT)
-            index, (left, top, _, _) = detector.addTemplate(_sources(image, depth), "part", mask)
-            if index >= 0:
-                templates.append((*pose, 127.5 - left, 127.5 - top))
-        return detector, templates
+        detector = opencv_linemod.new_detector(with_depth=True)
+        kept = opencv_linemod.add_templates(detector, zip(*taught, taught[1] > 0, strict=True))
+        return detector, [(*angles[row], 127.5 - left, 127.5 - top) for row, left, top in kept]
 
     def match(image, depth):
-        for best in detector.match(_sources(image, depth), 75)[0][:1]:
-            return np.add(templates[best.template_id], (0, 0, 0, best.x, best.y))
-        return [np.nan] * 5
+        template, left, top, similarity = opencv_linemod.best_match(detector, image, depth)
+        return np.add(templates[template], (0, 0, 0, left, top)) if similarity else [np.nan] * 5
 
     def predict(frames):
         rows = np.array([*map(match, *frames)])

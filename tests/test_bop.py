@@ -9,9 +9,10 @@ import pytest
 import torch
 import trimesh
 from PIL import Image
-from test_commands import metrics, rows
+from test_commands import composed, metrics, rows
 
 import posetorch as pt
+from posetorch.app.data import read_labelled
 from posetorch.bop.scoring import matches
 from posetorch.datasets import parts
 from posetorch.datasets.bop import with_cameras
@@ -203,10 +204,6 @@ def test_a_split_without_ground_truth(root):
 
 
 def test_up_reaches_a_split_of_one_object(root):
-    from test_runs import composed
-
-    from posetorch.app.data import read_labelled
-
     truth = root / "test_primesense/000003/scene_gt.json"
     truth.write_text(truth.read_text().replace('"obj_id": 4', '"obj_id": 1'))
     cfg = composed(f"data.path={truth.parents[1]}", "data.mesh=part.ply", "data.up=z")

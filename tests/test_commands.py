@@ -15,6 +15,7 @@ from hydra import compose, initialize_config_module
 from pytorch_lightning import Trainer
 
 import posetorch as pt
+from posetorch.app import peers
 from posetorch.app.models import new_model, pick_device
 from posetorch.datasets import axle, parts
 from posetorch.lightning import EstimatorModule, ViewsDataModule
@@ -25,6 +26,9 @@ MODELS = {
     "asymmetric": pt.AsymmetricBilinear(),
     "localizer": pt.Localizer(),
     "localizer_paper": pt.Localizer.paper(),
+    "kernel_ridge": peers.KernelRidge(),
+    "nearest_view": peers.NearestView(),
+    "linemod": peers.Linemod(),
     "grasp": pt.GraspPipeline(axle.GEOMETRY),
     "grasp_paper": pt.GraspPipeline.paper(axle.GEOMETRY),
 }
@@ -38,10 +42,14 @@ def metrics(folder):
     return json.loads(Path(folder, "metrics.json").read_text())
 
 
+def composed(*overrides):
+    with initialize_config_module("posetorch.conf", version_base="1.3"):
+        return compose("config", ["command=eval", "out=run", *overrides])
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_each_models_config_matches_its_constructor(name):
-    with initialize_config_module("posetorch.conf", version_base="1.3"):
-        cfg = compose("config", [f"model={name}"])
+    cfg = composed(f"model={name}")
     assert set(cfg.model) - {"_target_"} == set(inspect.signature(type(MODELS[name])).parameters)
     assert repr(new_model(cfg)) == repr(MODELS[name])
 

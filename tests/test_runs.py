@@ -10,7 +10,7 @@ from unittest.mock import Mock
 import pytest
 import trimesh
 import wandb
-from test_commands import rows
+from test_commands import composed, rows
 
 import posetorch as pt
 from posetorch.app.cache import cached
@@ -19,13 +19,6 @@ from posetorch.app.provenance import fingerprints
 from posetorch.app.tracking import choose_mode, log_run
 from posetorch.datasets import parts
 from posetorch.io.atomic import staged_folder
-
-
-def composed(*overrides):
-    from hydra import compose, initialize_config_module
-
-    with initialize_config_module("posetorch.conf", version_base="1.3"):
-        return compose("config", ["command=eval", "out=run", *overrides])
 
 
 def test_resume_refuses_images_that_have_changed(cli, folder):

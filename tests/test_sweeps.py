@@ -1,15 +1,21 @@
 """Sweeps, launchers, W&B and the experiment overlays."""
 
+import html
 import json
 import struct
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+import scipy.stats
 from hydra import compose, initialize_config_module
-from test_commands import rows
+from test_commands import composed, rows
 
 import posetorch as pt
+from posetorch.app import exports, peers
 from posetorch.app.models import new_model
+from posetorch.app.pooling import pooled
+from posetorch.datasets import parts
 
 ROOT = Path(__file__).parents[1]
 
@@ -20,27 +26,79 @@ def test_a_failed_job_spares_the_rest_and_resume_runs_what_is_missing(cli, folde
     assert status == 2 and "1 of 2 jobs failed" in errors
     failed, done = rows("s/summary.csv")
     assert "K: expected" in failed["error"] and (done["model.K"], done["count"]) == ("32", "54")
-    assert f"version: {pt.__version__}" in Path("s", done["folder"], "config.yaml").read_text()
+    config = Path("s", done["folder"], "config.yaml").read_text()
+    assert f"version: {pt.__version__}" in config and f"torch: {version('torch')}" in config
     assert "resume=true" in cli(*words, "model.K=32,64")[2]
     assert cli(*words, "model.K=32,64", "resume=true")[1].count("done before") == 1
     assert done in rows("s/summary.csv") and len(rows("s/summary.csv")) == 3
     assert "Against model.K" in Path("s/report.html").read_text("utf-8")
 
 
-@pytest.mark.parametrize(
-    "swept",
-    [
-        "model.K=16,64",
-        "model.beta=plain,4",
-        "model.ranks=[3],[9]",
-        "channels=gray,color",
-        "seed=0,1",
-    ],
-)
-def test_every_swept_option_changes_the_predictions(swept, cli, folder):
-    assert cli("eval", "-m", "data.path=duck", "model=bilinear_paper", swept, "out=s")[0] == 0
-    first, second = ([r["yaw"] for r in rows(f)] for f in Path("s").glob("*/predictions.csv"))
-    assert first != second
+def test_each_option_changes_the_predictions(turntable):
+    def yaws(option):
+        cfg = composed("model=bilinear_paper", option)
+        return tuple(new_model(cfg).fit(turntable.split("train")).predict(turntable).yaw.tolist())
+
+    others = ("model.K=16", "model.beta=plain", "model.ranks=[3]", "channels=color", "seed=1")
+    assert yaws("seed=0") not in map(yaws, others)
+
+
+def test_a_folder_of_view_sets_is_pooled_and_exported(cli, turntable, tmp_path):
+    turntable.write("sets/a&b_[1]")
+    turntable[:40].write("sets/half")
+    models = "model=nearest_view,kernel_ridge"
+    status, printed, _ = cli("eval", "-m", f"data.path={tmp_path / 'sets'}", models, "out=s")
+    jobs, (nearest, ridge) = rows("s/summary.csv"), rows("s/pooled.csv")
+    assert status == 0 and len(jobs) == 4 and (ridge["jobs"], ridge["data_sets"]) == ("2", "2")
+    own = [float(job["yaw_mean"]) for job in jobs if job["model"] == "kernel_ridge"]
+    assert float(ridge["yaw_mean"]) == pytest.approx(sum(own) / 2) and own[0] < 2
+    assert float(ridge["yaw_mean_ci_high"]) == pytest.approx(
+        scipy.stats.t.interval(0.95, 1, sum(own) / 2, scipy.stats.sem(own))[1]
+    )
+    assert float(jobs[0]["yaw_grid_floor"]) == pytest.approx(20 / 3) and not ridge["yaw_grid_floor"]
+    assert nearest["fail_percent"] and "grid's spacing" in printed
+    page = Path("s/report.html").read_text("utf-8")
+    assert "over 2 data sets" in page and "seed" not in page and str(tmp_path) not in page
+    assert r"a\&b\_{[}1{]}" in Path("s/summary.tex").read_text("utf-8")
+    assert Path("s/figures/against_model.pdf").read_bytes().startswith(b"%PDF")
+    saved = f"weights=s/{jobs[2]['folder']}/model.safetensors"
+    assert cli("predict", saved, "input=sets/a&b_[1]")[0] == 0
+    assert rows("predictions.csv")[1] in rows(f"s/{jobs[2]['folder']}/predictions.csv")
+
+
+def test_seeds_do_not_count_as_data_sets():
+    jobs = [
+        {"data.path": name, "seed": seed, "status": "done", "error_mean": 100 + value + seed}
+        for name, value in (("a", 0), ("b", 2), ("c", 7))
+        for seed in (0, 2)
+    ]
+    failed = {"data.path": "c", "seed": 4, "status": "failed"}
+    swept, metric = ["data.path", "seed"], ["error_mean"]
+    for rows_, samples in (([*jobs, failed], [101, 103, 108]), (jobs[:2], [100, 102])):
+        (row,) = pooled(rows_, swept, [], metric)
+        mean, freedom = sum(samples) / len(samples), len(samples) - 1
+        assert (row["error_mean_ci_low"], row["error_mean_ci_high"]) == pytest.approx(
+            scipy.stats.t.interval(0.95, freedom, mean, scipy.stats.sem(samples))
+        )
+    assert pooled(jobs[:1], swept, [], metric)[0]["error_mean_ci_low"] is None
+
+
+def test_exported_cells_stay_text():
+    from markdown_it import MarkdownIt
+
+    text = r"\input{x} $a$ | *b* <i> [c](d) `e` &amp; ~~f~~ 5%"
+    page = MarkdownIt("js-default").render(exports.markdown(["h"], [[text + "\n#"]]))
+    assert f"<td>{html.escape(text)} #</td>" in page
+    assert r"\textbackslash{}input\{x\} \$a\$ \textbar{}" in exports.latex(["h"], [[text]])
+
+
+def test_linemod_finds_its_own_views_shifted(tmp_path):
+    views = parts.sequence("a", 0, 2, size=128)
+    peers.Linemod().fit(views).save(tmp_path / "m")
+    model = pt.load(tmp_path / "m", peers.PEERS)
+    poses = model.predict(views.images.roll(10, 3), views.depth.roll(10, 2))
+    assert poses.roll.equal(views.poses.roll) and (poses.x - 10 - views.poses.x).abs().max() < 5
+    assert not model.predict(views.images[:1] * 0, views.depth[:1] * 0).found.any()
 
 
 @pytest.mark.parametrize(

@@ -49,12 +49,23 @@ _PATHS = {
 }
 
 
-def _quoted(key: str, value: str, sweeping: bool) -> str:
-    """An override whose value Hydra takes as the very text that was typed."""
+def _listed(key: str, value: str, sweeping: bool) -> list[str]:
+    """The paths that a sweep runs through. A comma may also be part of a name."""
+    is_list = sweeping and key != "out" and not Path(value).exists()
+    return value.split(",") if is_list else [value]
+
+
+def _view_sets(path: str) -> list[str]:
+    """The folders of views within `path`, unless it is one itself."""
+    folder = Path(path).expanduser()
+    inner = [str(f.parent) for f in sorted(folder.glob("[!.]*/poses.csv"))]
+    return inner if inner and not (folder / "poses.csv").exists() else [path]
+
+
+def _quoted(key: str, paths: Sequence[str]) -> str:
+    """An override whose values Hydra takes as the very text that was typed."""
     from hydra.core.override_parser.types import Quote, QuotedString
 
-    is_list = sweeping and key != "out" and not Path(value).exists()
-    paths = value.split(",") if is_list else [value]
     escaped = (path.replace("${", r"\${") for path in paths)
     return f"{key}=" + ",".join(QuotedString(path, Quote.single).with_quotes() for path in escaped)
 
@@ -84,7 +95,11 @@ def _for_hydra(command: str, words: Sequence[str]) -> tuple[list[str], Path]:
     if "data.mesh" in given and not any(word.startswith(("model=", "weights=")) for word in words):
         overrides.insert(0, "model=localizer")
     given["out"] = str(Path(given["out"]).expanduser())
-    overrides += [_quoted(key, value, sweeping) for key, value in given.items()]
+    paths = {key: _listed(key, value, sweeping) for key, value in given.items()}
+    if command == "eval" and "data.path" in paths and "data.pattern" not in paths:
+        paths["data.path"] = [each for path in paths["data.path"] for each in _view_sets(path)]
+        flags += ["-m"] * (len(paths["data.path"]) > 1 and not sweeping)
+    overrides += [_quoted(key, values) for key, values in paths.items()]
     return overrides + flags, Path(given["out"])
 
 
@@ -122,7 +137,7 @@ def _run(command: str, words: Sequence[str]) -> None:
     finally:
         sys.argv = typed
     if guards.is_sweep(out):
-        from posetorch.app.sweeps import conclude
+        from posetorch.app.summary import conclude
 
         conclude(out)
 

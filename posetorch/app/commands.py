@@ -90,6 +90,7 @@ def _publish(out: Path, first: results.Result, **more: results.Result) -> None:
         for name, result in more.items():
             result.write(draft / name)
         report.write_report(draft / "report.html", sections, first.cfg.note)
+        report.write_charts(draft / "figures", sections[0])
     tracking.log_run(first.cfg, out, first, sections[0])
     tracking.say_how_to_sync(out)
     for result in every:

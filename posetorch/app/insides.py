@@ -8,6 +8,7 @@ from torch import Tensor
 from torchvision.utils import make_grid
 
 from posetorch.app import drawing, plots
+from posetorch.app.console import with_unit
 from posetorch.bilinear.base import CropEstimator
 from posetorch.core.errors import InputError
 from posetorch.data.frames import to_float
@@ -46,13 +47,13 @@ def _bilinear(model: CropEstimator, example: Views) -> dict[str, bytes]:
         charts, lattice.spans, lattice.nodes, factors, strict=True
     ):
         chart.plot(nodes[:, 0], table[:, 0, :5])
-        chart.set(xlabel=span.name, ylabel="factor element")
+        chart.set(xlabel=with_unit(span.name), ylabel="factor element")
     W = lattice.W[0, :3, :8]
     # The least-norm thumbnails that the encoder takes to W; its first plane is shown.
     basis = W.flatten(0, 1) @ torch.linalg.pinv(head.encoder, rtol=1e-2)
     first_planes = basis[:, : size * size].reshape(-1, 1, size, size)
     return {
-        "The first elements of each factor": plots.png(figure),
+        "The first elements of each factor": plots.encoded(figure),
         "The first basis images, as far as the projection keeps them": _sheet(
             first_planes, W.shape[1], max(1, 96 // size)
         ),
@@ -80,7 +81,7 @@ def _localizer(model: Localizer, example: Views) -> dict[str, bytes]:
             steps * reach, steps * reach, values.clamp_min(values.median() - 3 * values.std()), 20
         )
         chart.set(xlabel=x_name, ylabel=y_name)
-    return {"The likelihood around the estimate, for a typical image": plots.png(figure)}
+    return {"The likelihood around the estimate, for a typical image": plots.encoded(figure)}
 
 
 @pictures.register

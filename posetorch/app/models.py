@@ -9,6 +9,7 @@ from hydra.errors import InstantiationException
 from hydra.utils import get_class, instantiate
 from omegaconf import DictConfig
 
+from posetorch.app.peers import PEERS
 from posetorch.core.errors import InputError, choice, number
 from posetorch.datasets.axle import GEOMETRY
 from posetorch.estimator import Estimator
@@ -67,7 +68,7 @@ def saved_model(cfg: DictConfig) -> Estimator:
         classes = [get_class(path) for path in cfg.classes]
     except (ImportError, ValueError) as error:
         raise InputError(f"classes: {error}") from error
-    model = load(cfg.weights, classes)
+    model = load(cfg.weights, [*PEERS, *classes])
     if "model.min_score" in typed:
         model.min_score = number("min_score", cfg.model.min_score, 0, 1)
     return model

@@ -11,13 +11,16 @@ from omegaconf import DictConfig, OmegaConf
 from torch import Tensor
 
 from posetorch import bop
-from posetorch.app import data, models, provenance
+from posetorch.app import console, data, models, provenance
 from posetorch.data.views import Views
 from posetorch.estimator import Estimator
-from posetorch.geometry.poses import Poses
+from posetorch.geometry import rotations
+from posetorch.geometry.poses import ANGLES, Poses
 from posetorch.io.atomic import write_text
 from posetorch.io.tables import write_table
 from posetorch.metrics import evaluate
+
+_SAME_ANGLE = 1e-3  # Degrees: above float32's rounding, and below any estimate's error.
 
 
 @dataclass
@@ -76,6 +79,21 @@ def write_predictions(path: Path, names: Sequence[str], poses: Poses) -> None:
     write_table(path, columns)
 
 
+def _grid_floors(poses: Poses, train: Poses, truth: Poses) -> dict[str, float]:
+    """The least mean error of each angle that is only ever given as a training view's own."""
+    floors, found = {}, poses.column("found")
+    for name in ANGLES:
+        if found.any() and all(name in p.columns for p in (poses, train, truth)):
+            nodes = train.column(name).unique()
+            given, true = (
+                rotations.wrap(p.column(name)[found, None] - nodes).abs().amin(dim=1)
+                for p in (poses, truth)
+            )
+            if given.max() < _SAME_ANGLE < true.mean():
+                floors[name + console.GRID_FLOOR] = float(true.mean())
+    return floors
+
+
 def run_evaluation(cfg: DictConfig, **sharing: Any) -> Result:
     """Fit a model or load one, and score it. `sharing` has `Data`'s cache and inputs."""
     device = models.pick_device(cfg.device)
@@ -94,6 +112,8 @@ def run_evaluation(cfg: DictConfig, **sharing: Any) -> Result:
     poses, seconds = session.test(test)
     times = {"fit_seconds": fit_seconds, "seconds_per_image": seconds / len(test)}
     metrics = evaluate(poses, test.poses, same) | times
+    if train is not None:
+        metrics |= _grid_floors(poses, train.poses, test.poses)
     if poses.matrix is not None and (folder := source.bop_models(test)):
         metrics |= bop.score(poses, test, folder)
     return Result(cfg, model.cpu(), test, poses, metrics, same, session.leads)

@@ -1,4 +1,4 @@
-"""Sweeps: each job leaves a folder with its status, and the summary is read from them."""
+"""Sweeps: each job leaves a folder with its status, so that it can be resumed."""
 
 import json
 import re
@@ -11,10 +11,9 @@ from filelock import FileLock
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from posetorch.app import cache, console, data, models, plots, provenance, report, results, tracking
+from posetorch.app import cache, console, data, models, provenance, report, results, tracking
 from posetorch.core.errors import InputError
 from posetorch.io.atomic import staged_folder, write_text
-from posetorch.io.tables import write_table
 
 _BOOKKEEPING = ("command", "out", "resume", "experiment", "logger", "note", "published")
 
@@ -108,68 +107,3 @@ def _attempt(cfg: DictConfig, folder: Path, shared: Path, status: dict[str, Any]
     else:
         console.say(f"{folder.name}: {console.headline(result.metrics)}")
         tracking.log_run(cfg, folder, result, section)
-
-
-def _read_jobs(out: Path) -> tuple[list[str], list[dict[str, Any]], Any]:
-    """The swept options, a row for each job, and the first job's config."""
-    jobs = jobs_in(out)
-    if not jobs:
-        raise InputError(f"{out}: the sweep has no jobs")
-    options = [status["options"] for _, status in jobs]
-    keys = dict.fromkeys(key for given in options for key in given)
-    swept = [key for key in keys if len({given.get(key) for given in options}) > 1]
-    cfg = OmegaConf.to_container(OmegaConf.load(jobs[0][0] / "config.yaml"))
-    assert isinstance(cfg, dict)
-    rows = []
-    for folder, status in jobs:
-        row = {key: status["options"].get(key, "") for key in swept or keys}
-        row |= {"status": status["status"], "error": status["error"]}
-        if status["status"] == "done":
-            row |= json.loads((folder / "metrics.json").read_bytes())
-        for entry in cfg["published"]:
-            if all(status["options"].get(k) == str(v) for k, v in entry["when"].items()):
-                row |= {f"published_{k}": v for k, v in entry["figures"].items()}
-        rows.append(row | {"folder": folder.name})
-    return swept or list(keys), rows, cfg
-
-
-def conclude(out: Path) -> None:
-    """Write and print the summary of the sweep in `out`. Raise if a job failed."""
-    shutil.rmtree(out / cache.FOLDER, ignore_errors=True)
-    swept, rows, cfg = _read_jobs(out)
-    columns = dict.fromkeys(name for row in rows for name in row)
-    write_table(out / "summary.csv", {n: [row.get(n) for row in rows] for n in columns})
-
-    errors = [name for name in console.error_names(columns) if name != "rotation"]
-    means = [f"{name}_mean" for name in errors]
-    published = [n for n in columns if n.startswith("published_")]
-    beside = [name for n in published for name in (n.removeprefix("published_"), n)]
-    rates = ["found_percent", "fail_percent"]
-    failures = [row for row in rows if row["status"] != "done"]
-    shown = [*swept, *rates, *(beside or means), *["error"] * bool(failures)]
-    header = list(dict.fromkeys(shown))
-    table = [[row.get(name) for name in header] for row in rows]
-
-    charted = [*rates, *means, *(f"{name}_median" for name in errors)]
-    charted += ["fit_seconds", "seconds_per_image"]
-    varied = [key for key in swept if key.split(".")[-1] != "seed"] or swept
-    figures = {
-        f"Against {key} (bars span the seeds)": plots.against_option(
-            rows, key, [other for other in varied if other != key], charted
-        )
-        for key in varied
-    }
-    links = [f"{r['folder']}/report.html" * (r["status"] == "done") for r in rows]
-    summary = f"{len(rows)} jobs, {len(failures)} failed. Errors are over found poses."
-    title = f"Sweep {out.resolve().name}"
-    section = report.Section(title, summary, header, table, figures, links=links)
-    report.write_report(out / "report.html", [section], cfg["note"])
-    console.print_table([name.replace("_", "\n") for name in header], table)
-    console.say(f"{cfg['note']}\n" if cfg["note"] else "")
-    tracking.say_how_to_sync(out)
-    console.say(f"Report: {out / 'report.html'}")
-    if failures:
-        raise InputError(
-            f"{len(failures)} of {len(rows)} jobs failed, the first with:"
-            f" {failures[0]['error']}. resume=true runs them again"
-        )

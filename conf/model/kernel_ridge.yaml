@@ -1,0 +1,4 @@
+_target_: posetorch.app.peers.KernelRidge
+size: 32
+min_score: 0.0
+seed: ${seed}
