@@ -136,6 +136,42 @@ def test_something_else_is_not_found(bilinear):
     assert eager.predict(others).yaw.isfinite().all()
 
 
+def wrongly_found(model, images, views):
+    poses = model.predict(images)
+    return (poses.found & (((poses.yaw - views.poses.yaw + 180) % 360 - 180).abs() > 9)).sum()
+
+
+def test_among_clutter_neither_noise_nor_another_part_is_found():
+    def crops(name, count, seed):
+        torch.manual_seed(seed)
+        poses = pt.Poses(pitch=torch.rand(count) * 40, yaw=torch.rand(count) * 120)
+        turns = poses.replace(roll=torch.randn(count) * 10).rotation
+        behind = scenes.clutter(count, (48, 48), seed)
+        seen = pt.render.render(parts.part_mesh(name), turns, size=48, scale=0.4, background=behind)
+        return pt.Views(seen.images, **poses.columns)
+
+    model = pt.Bilinear().fit(crops("a", 120, 0))
+    assert model.predict(crops("a", 60, 1)).found.float().mean() > 0.5
+    assert model.predict(crops("b", 60, 2)).found.float().mean() <= 0.05
+    assert not model.predict(torch.rand(40, 3, 48, 48)).found.any()
+
+
+def test_angles_that_were_not_taught_are_not_found(turntable):
+    yaw = turntable.poses.yaw
+    model = pt.Bilinear().fit(turntable[(yaw <= 100) & (yaw % 20 == 0)])
+    assert model.predict(turntable[yaw <= 100]).found.all()
+    assert not model.predict(turntable[(yaw >= 110) & (yaw <= 350)]).found.any()
+
+
+def test_a_shift_or_a_side_light_gives_the_right_pose_or_none(turntable):
+    model, test = pt.Bilinear().fit(turntable.split("train")), turntable.split("test")
+    relit = test.images / 255 * torch.linspace(0.5, 1.5, 64)
+    assert wrongly_found(model, relit, test) == 0
+    assert wrongly_found(model, test.images.roll(5, 3), test) == 0
+    for images in (relit, test.images.roll(3, 3)):
+        assert pt.evaluate(model.predict(images), test.poses)["yaw_within_5"] >= 97
+
+
 FORMS = {
     "float64": lambda x: x.double() / 255,
     "numpy": lambda x: x.permute(0, 2, 3, 1).numpy(),
@@ -163,6 +199,7 @@ def test_bgr_order(turntable):
 def test_depth_is_relative_and_optional_unless_named():
     views = pt.render_views(parts.part_mesh("c"), (-20, 20), (-20, 20), size=48, count=200)
     train, test = views[torch.arange(200) % 8 > 0], views[8:-8:8]
+    test = pt.Views.cat([test] * 8)  # One draw of the holes leaves the mean to a few outliers.
     model = pt.Bilinear(min_score=0).fit(train)
     far = (test.depth + 300) * test.masks * (torch.rand(test.depth.shape) > 0.1)
     assert pt.evaluate(model.predict(test.images, far), model.predict(test))["external_mean"] < 1

@@ -1,6 +1,6 @@
 """`AsymmetricBilinear`: Tenenbaum and Freeman's model of content under a style."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -92,7 +92,7 @@ class AsymmetricBilinear(CropEstimator, kind="asymmetric_bilinear"):
                 )
         return plan
 
-    def factorize(self, z: Tensor, views: Views, plan: Plan) -> Fit:
+    def factorize(self, z: Tensor, drifts: Iterable[Tensor], views: Views, plan: Plan) -> Fit:
         styles = [
             training.Samples.of(plan.labels[rows], z[rows])
             for rows in self._style_rows(views).values()
@@ -101,6 +101,7 @@ class AsymmetricBilinear(CropEstimator, kind="asymmetric_bilinear"):
         Z, errors = training.interpolate(plan.spans, styles, values)
         between = (Z - Z.mean(dim=0)).flatten(0, 2)
         whiten, misfits = training.whitening(errors, between * _DRIFT)
+        misfits = training.local_misfits(plan.spans, styles, values, misfits)
         misfits = misfits + (between @ whiten).square().sum(dim=1).mean()
         mean = z.mean(dim=0)
         stacked = ((Z - mean) @ whiten).movedim(0, 2).flatten(2)  # (Tp, Ty, S K)
@@ -142,7 +143,7 @@ class AsymmetricBilinear(CropEstimator, kind="asymmetric_bilinear"):
             by_a, by_b = map(_slow_gains, (A, B), periodic)
             maps = torch.einsum("pil,qjm,slmk->spqijk", by_a, by_b, maps).flatten(0, 2)
         for _ in range(_EM_STEPS):
-            nodes, steps, residuals = trial.fit_directly(z)
+            nodes, steps, residuals, overshoot = trial.fit_directly(z)
             local = known.mixtures(*nodes.T)
             mixtures = local[:, 0] + (steps[:, :, None] * local[:, 1:]).sum(dim=1)
             # Images that fit badly, of something else perhaps, count for less.
@@ -152,7 +153,7 @@ class AsymmetricBilinear(CropEstimator, kind="asymmetric_bilinear"):
             mix = solve_positive(seen @ seen.T, seen @ (z * trust).flatten().double())
             W = torch.einsum("s,sijk->ijk", mix.to(z), maps)[None]
             trial = replace(known, W=W, energies=algorithms.node_energies(W, A, B))
-        if head.score(nodes, residuals).median() < self.min_score:
+        if head.score(z, nodes, residuals, overshoot).median() < self.min_score:
             raise InputError(
                 "adapt: most of the images do not look like the part in any mix of the known styles"
             )

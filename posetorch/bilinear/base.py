@@ -1,6 +1,6 @@
 """What the symmetric and the asymmetric estimator share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from posetorch.bilinear.crops import Thumbnails, cut
 from posetorch.bilinear.lattice import Lattice
+from posetorch.bilinear.nuisances import nuisances
 from posetorch.core import limits
 from posetorch.core.errors import InputError, choice, number, whole
 from posetorch.core.records import Record
@@ -21,6 +22,12 @@ from posetorch.features.projection import random_projection
 from posetorch.geometry.poses import ANGLES, LABELLED, Poses
 from posetorch.geometry.spans import Span
 
+_MISFITS = 2.0  # The tolerance, in misfits of the held-out views nearby.
+# Where views are dense their misfits are tiny, so a camera's noise needs room: a share of the
+# views' spread, but far less than a large error in the pose would leave.
+_SLACK_OF_SPREAD, _SLACK_OF_SEPARATION = 1 / 20, 1 / 4
+_OVERSHOOT = 1 / 3  # Of a far move, scores one half: a linear step falls short of the true pose.
+
 
 @dataclass
 class Head(Record, kind="bilinear.head"):
@@ -29,7 +36,9 @@ class Head(Record, kind="bilinear.head"):
     Attributes:
         encoder: (D, K) blur, projection and whitening in one: z = g encoder + shift.
         shift: (K,).
-        tolerance: (Tp, Ty) the squared residual that scores one half at each node.
+        tolerance: (Tp, Ty) the squared residual to expect of the part at each node.
+        nulls: (2, K) the observations that say nothing of the pose: the average view and a
+            blank image. A model that was saved without them scores by `tolerance` alone.
     """
 
     thumbnails: Thumbnails
@@ -37,6 +46,7 @@ class Head(Record, kind="bilinear.head"):
     shift: Tensor
     tolerance: Tensor
     lattice: Lattice
+    nulls: Tensor | None = None
 
     def encode(self, frames: Frames) -> Tensor:
         """The observations z (n, K)."""
@@ -44,10 +54,22 @@ class Head(Record, kind="bilinear.head"):
         g = planes[0] if len(planes) == 1 else torch.cat(planes, dim=1)
         return torch.addmm(self.shift, g, self.encoder)
 
-    def score(self, nodes: Tensor, residuals: Tensor) -> Tensor:
-        """From 0 to 1, (n,), for the `residuals` (n, K) left at `nodes` (n, 2)."""
-        tolerance = self.tolerance[nodes.unbind(dim=1)]
-        return tolerance / (tolerance + residuals.square().sum(dim=1))
+    def score(
+        self, z: Tensor, nodes: Tensor, residuals: Tensor, overshoot: Tensor | None = None
+    ) -> Tensor:
+        """From 0 to 1, (n,), for the `Match` of the observations z (n, K).
+
+        The part leaves a misfit within the tolerance, and its pose explains much that the `nulls`
+        do not. The odds against it are the product of the misfit's ratios to those two.
+        """
+        misfit = residuals.square().sum(dim=1)
+        odds_against = misfit / self.tolerance[nodes.unbind(dim=1)]
+        if self.nulls is not None:
+            explained = (z[:, None] - self.nulls).square().sum(dim=2).amin(dim=1) - misfit
+            odds_against = odds_against * misfit / explained.clamp_min(1e-9)
+            if overshoot is not None:
+                odds_against = odds_against + (overshoot / _OVERSHOOT).square().sum(dim=1)
+        return 1 / (1 + odds_against)
 
 
 @dataclass
@@ -55,7 +77,7 @@ class Fit:
     """A subclass's solution for observations z (N, K), in the space (z - mean) whiten.
 
     Attributes:
-        misfits: (m,) the squared residuals of held-out views, in that space.
+        misfits: (Tp, Ty) the squared residual of the held-out views near each node.
     """
 
     lattice: Lattice
@@ -71,6 +93,12 @@ class Plan:
     thumbnails: Thumbnails
     spans: list[Span]
     labels: Tensor
+
+
+def _blank(frames: Frames) -> Frames:
+    """`frames` in mid-gray, with no depth measured."""
+    images = torch.full_like(frames.images, 0.5, dtype=torch.float32)
+    return replace(frames, images=images, depth=torch.zeros_like(images[:, 0]))
 
 
 class CropEstimator(Estimator):
@@ -105,14 +133,17 @@ class CropEstimator(Estimator):
             if not 1 <= len(set(listed)) == len(listed) <= 2:
                 raise InputError(f"factors: expected one or two columns, got {factors}")
 
-    def factorize(self, z: Tensor, views: Views, plan: Plan) -> Fit:
-        """Fit the model to the training observations z (N, K), in float64."""
+    def factorize(self, z: Tensor, drifts: Iterable[Tensor], views: Views, plan: Plan) -> Fit:
+        """Fit the model to the training observations z (N, K), in float64.
+
+        `drifts`, each (n, K), are changes of z that say nothing about the pose.
+        """
         raise NotImplementedError
 
     def locate(self, head: Head, z: Tensor) -> Poses:
         """The poses and scores of the observations z (n, K)."""
-        nodes, steps, residuals = head.lattice.fit_directly(z)
-        score = head.score(nodes, residuals)
+        nodes, steps, residuals, overshoot = head.lattice.fit_directly(z)
+        score = head.score(z, nodes, residuals, overshoot)
         return Poses(**head.lattice.columns(nodes, steps), score=score)
 
     def _factor_names(self, poses: Poses) -> Sequence[str]:
@@ -181,15 +212,16 @@ class CropEstimator(Estimator):
     def _head(self, planes: list[Tensor], views: Views, plan: Plan) -> Head:
         encoder = self._encoder(planes)
         z = torch.cat([plane.flatten(1) for plane in planes], dim=1) @ encoder
-        fit = self.factorize(z, views, plan)
-        # A match may be some times further off than the worse held-out views. Where
-        # views are dense those errors are tiny, so more is allowed: a share of their
-        # spread, but never as much as a large error in the pose would explain.
-        spread = (z @ fit.whiten).var(dim=0).sum()
-        slack = (fit.lattice.separation() / 2).clamp_max(0.05 * spread)
-        tolerance = 8 * fit.misfits.quantile(0.9) + slack + 1e-9
+        changes = nuisances(planes, plan.thumbnails, [span.name for span in plan.spans])
+        fit = self.factorize(z, (change @ encoder for change in changes), views, plan)
+        z = (z - fit.mean) @ fit.whiten
+        spread = z.var(dim=0).sum()
+        slack = (_SLACK_OF_SEPARATION * fit.lattice.separation()).minimum(_SLACK_OF_SPREAD * spread)
+        tolerance = _MISFITS * fit.misfits + slack + 1e-9
         shift = -fit.mean @ fit.whiten
-        return Head(plan.thumbnails, encoder @ fit.whiten, shift, tolerance, fit.lattice)
+        head = Head(plan.thumbnails, encoder @ fit.whiten, shift, tolerance, fit.lattice)
+        blank = head.encode(_blank(next(views.batches(range(1), device=self.device))))
+        return replace(head, nulls=torch.cat([z.mean(dim=0, keepdim=True), blank]))
 
     def head_for(self, frames: Frames) -> Head:
         """The head that suits what the frames have."""

@@ -2,14 +2,36 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from posetorch.bilinear import algorithms
+from posetorch.core import constants
 from posetorch.core.linalg import solve_positive
 from posetorch.core.records import Record
 from posetorch.geometry.spans import Span
+
+_FAR = 9.0  # Degrees or pixels by which a pose is wrong, unless that is over a third of its span.
+_LONGEST_STEP = 1.5  # Nodes over which the model is about linear.
+
+
+class Match(NamedTuple):
+    """The best pose on the lattice for each of n observations.
+
+    Attributes:
+        nodes: (n, 2).
+        steps: (n, 2) from the nodes, in nodes.
+        residuals: (n, K).
+        overshoot: (n, 2) how much further the observation pulls, as it does past the end of a
+            span. 1 is a far move.
+    """
+
+    nodes: Tensor
+    steps: Tensor
+    residuals: Tensor
+    overshoot: Tensor
 
 
 def _with_slope(table: Tensor, periodic: bool) -> Tensor:
@@ -59,16 +81,18 @@ class Lattice(Record, kind="bilinear.lattice"):
             algorithms.node_energies(W, A, B),
         )
 
-    def separation(self) -> Tensor:
-        """(Tp, Ty) the least squared change that a far move along one column makes.
+    def _far(self) -> tuple[int, ...]:
+        """How many nodes make a far move along each of the two axes."""
+        shares = [1.0, *(min(1 / 3, _FAR / (span.high - span.low)) for span in self.spans)][-2:]
+        counts = (len(self.A), len(self.B))
+        return tuple(math.ceil(n * share) for n, share in zip(counts, shares, strict=True))
 
-        Far is 9 degrees or pixels, or a third of a shorter span.
-        """
+    def separation(self) -> Tensor:
+        """(Tp, Ty) the least squared change that a far move along one column makes."""
         Z = algorithms.compose(self.W.mean(dim=0), self.A[:, 0], self.B[:, 0])
         least = torch.full_like(Z[..., 0], torch.inf)
         for axis, span in zip((0, 1)[-len(self.spans) :], self.spans, strict=True):
-            count = Z.shape[axis]
-            reach = math.ceil(count * min(1 / 3, 9 / (span.high - span.low)))
+            reach = self._far()[axis]
             for shift in (-reach, reach):
                 change = (Z - Z.roll(shift, axis)).square().sum(dim=-1)
                 if not span.periodic:  # These rolled over the end.
@@ -88,20 +112,18 @@ class Lattice(Record, kind="bilinear.lattice"):
             mixtures = (mixtures[:, :, None] * chosen).flatten(2)
         return mixtures @ self.W.flatten(0, 2)
 
-    def fit_directly(self, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Minimise |z - model| over the pose: the best node, then a Gauss-Newton step.
-
-        Returns:
-            The nodes (n, 2), the steps from them (n, 2), and the residuals (n, K).
-        """
+    def fit_directly(self, z: Tensor) -> Match:
+        """Minimise |z - model| over the pose: the best node, then a Gauss-Newton step."""
         loads = algorithms.loads_of(self.W, z)
         style, p, y = algorithms.nearest_node(loads, self.A[:, 0], self.B[:, 0], self.energies)
         local = self._observations(self.mixtures(p, y), style)
         residuals, slopes = z - local[:, 0], local[:, 1:]
         pull = (slopes * residuals[:, None]).sum(dim=2)
-        steps = solve_positive(slopes @ slopes.mT, pull).clamp(-1.5, 1.5)
+        wanted = solve_positive(slopes @ slopes.mT, pull)
+        steps = wanted.clamp(-_LONGEST_STEP, _LONGEST_STEP)
         residuals = residuals - (steps[:, :, None] * slopes).sum(dim=1)
-        return torch.stack([p, y], dim=1), steps, residuals
+        overshoot = (wanted - steps) / constants.like(z, *self._far())
+        return Match(torch.stack([p, y], dim=1), steps, residuals, overshoot)
 
     def identify(self, z: Tensor, beta: float | str) -> tuple[Tensor, Tensor, Tensor]:
         """The paper's way: Algorithm II, then the nearest factor on each axis.

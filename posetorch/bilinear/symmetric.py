@@ -1,6 +1,6 @@
 """`Bilinear`: the symmetric model of Ou, Liu and Su."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import torch
@@ -34,7 +34,8 @@ class Bilinear(CropEstimator, kind="bilinear"):
         blur: The Gaussian's sigma, in thumbnail pixels.
         normalize: Divide out the exposure.
         smooth: Interpolate between the views. If false, they must fill a grid.
-        whiten: Trust least what the held-out views were predicted worst in.
+        whiten: Trust least what the held-out views were predicted worst in, and what a
+            shifted box or a side light would change.
     """
 
     def __init__(
@@ -104,9 +105,9 @@ class Bilinear(CropEstimator, kind="bilinear"):
                 raise InputError(f"too few views for ranks={self.ranks}: {name} has {count} values")
         return (1, *self.ranks)[-2], self.ranks[-1]
 
-    def factorize(self, z: Tensor, views: Views, plan: Plan) -> Fit:
+    def factorize(self, z: Tensor, drifts: Iterable[Tensor], views: Views, plan: Plan) -> Fit:
         samples = training.Samples.of(plan.labels, z)
-        errors = z.new_zeros(1, z.shape[1])
+        errors = torch.zeros_like(samples.values)
         if self.smooth:
             values = training.lattice_values(plan.spans, samples.poses)
             (Z,), errors = training.interpolate(plan.spans, [samples], values)
@@ -116,18 +117,19 @@ class Bilinear(CropEstimator, kind="bilinear"):
                 _, errors = training.interpolate(plan.spans, [samples], values)
         whiten, misfits = torch.eye(z.shape[1]).to(z), errors.square().sum(dim=1)
         if self.whiten:
-            whiten, misfits = training.whitening(errors)
+            whiten, misfits = training.whitening(errors, training.drift_of(drifts, errors))
         # Algorithm II needs the mean left in, as the element that pins the scale.
         mean = z.mean(dim=0) * (self.beta is None)
         Z = (Z - mean) @ whiten
         W, A, B = fit_bilinear(Z, *self._ranks(Z, errors @ whiten, plan))
         lattice = Lattice.of(plan.spans, values, W[None], A, B)
         truncation = (Z.square().sum() - W.square().sum()) / Z[..., 0].numel()
-        return Fit(lattice, mean, whiten, misfits + truncation)
+        expected = training.local_misfits(plan.spans, [samples], values, misfits)
+        return Fit(lattice, mean, whiten, expected + truncation)
 
     def locate(self, head: Head, z: Tensor) -> Poses:
         if self.beta is None:
             return super().locate(head, z)
         nodes, _, residuals = head.lattice.identify(z, self.beta)
-        score = head.score(nodes, residuals)
+        score = head.score(z, nodes, residuals)
         return Poses(**head.lattice.columns(nodes, None), score=score)

@@ -1,6 +1,7 @@
 """From labelled feature vectors to the grid Z that Algorithm I takes."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +14,8 @@ from posetorch.geometry.spans import Span
 
 _SHRINKAGE = 0.3  # Of the residuals' mean eigenvalue.
 _MAX_RANK = 64
+_NUISANCE = 1.0  # The most that one weighs, in usual errors; more costs dense views accuracy.
+_REACH = 0.7  # Of the views' mean spacing: the two nearest views then outweigh all the others.
 
 
 @dataclass
@@ -74,6 +77,17 @@ def interpolate(
     return Z, torch.cat(errors)
 
 
+def drift_of(nuisances: Iterable[Tensor], errors: Tensor) -> Tensor:
+    """The rows of all `nuisances`, each (n, K), none much larger than the `errors` (m, K)."""
+    most = _NUISANCE * errors.norm(dim=1).median()
+    return torch.cat(
+        [
+            rows * (most / rows.norm(dim=1).median().clamp_min(1e-12)).clamp_max(1)
+            for rows in nuisances
+        ]
+    )
+
+
 def whitening(errors: Tensor, drift: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """A metric that evens out the `errors` (m, K).
 
@@ -98,6 +112,24 @@ def whitening(errors: Tensor, drift: Tensor | None = None) -> tuple[Tensor, Tens
     leverage = (rows[:count] @ whiten).square().sum(dim=1)
     whiten = whiten / usual
     return whiten, (errors @ whiten).square().sum(dim=1) / (1 - leverage)
+
+
+def local_misfits(
+    spans: list[Span], styles: list[Samples], values: list[Tensor], misfits: Tensor
+) -> Tensor:
+    """(Tp, Ty) the misfit to expect at each node: that of the held-out views around it.
+
+    `misfits` (m,) are those of `interpolate`'s errors, which end with the repeated views'.
+    """
+    poses = torch.cat([samples.poses for samples in styles])
+    held_out, repeated = misfits[: len(poses)], misfits[len(poses) :]
+    per_axis = (len(poses) / len(styles)) ** (1 / len(spans))
+    weights = []
+    for span, nodes, labels in zip(spans, values, poses.T, strict=True):
+        reach = _REACH * (span.high - span.low) / per_axis
+        weights.append((1 + (span.distance(nodes[:, None], labels) / reach) ** 2) ** -2)
+    first, last = [torch.ones_like(held_out)[None], *weights][-2:]
+    return (first * held_out) @ last.T / (first @ last.T) + repeated.sum() / max(1, len(repeated))
 
 
 def enough_ranks(Z: Tensor, errors: Tensor) -> tuple[int, int]:
