@@ -1,6 +1,7 @@
 """`Poses`: a table of poses with one row per image or instance."""
 
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,37 @@ from torch import Tensor
 
 from posetorch.core import constants
 from posetorch.core.errors import InputError, choice
+from posetorch.core.precision import full_precision
 from posetorch.geometry import rotations
 
 ANGLES = ("pitch", "yaw", "roll")
 LABELLED = (*ANGLES, "x", "y", "z", "height")
 QUANTITIES = (*LABELLED, "scale", "matrix")
-_COLUMNS = (*QUANTITIES, "score", "found", "image_index")
-_DTYPES = {"found": torch.bool, "image_index": torch.int64}
+_INDICES = ("image_index", "part", "track_id")
+_COLUMNS = (*QUANTITIES, "covariance", "score", "found", *_INDICES)
+_DTYPES = {"found": torch.bool} | dict.fromkeys((*_INDICES, "reason"), torch.int64)
+_SHAPES = {"matrix": (4, 4), "covariance": (6, 6)}
+
+
+class Reason(IntEnum):
+    """What lowered a score."""
+
+    LOW_SCORE = 0
+    SIZE_LIMIT = 1
+    ANGLE_LIMIT = 2
+    DEPTH = 3
+    AMBIGUOUS = 4
+    NO_START = 5
+
+
+_STATUS = {
+    Reason.LOW_SCORE: "low score",
+    Reason.SIZE_LIMIT: "at the limit of the sizes searched",
+    Reason.ANGLE_LIMIT: "at the limit of the angles searched",
+    Reason.DEPTH: "depth disagrees",
+    Reason.AMBIGUOUS: "ambiguous: another pose fits as well",
+    Reason.NO_START: "no pose to refine",
+}
 
 
 def as_tensor(name: str, value: Any, dtype: torch.dtype | None = None) -> Tensor:
@@ -39,9 +64,14 @@ class Poses:
         z, height: (N,) mm from the camera along its axis, and above the belt.
         scale: (N,) apparent size relative to the training views.
         matrix: (N, 4, 4) object-to-camera transforms, in mm.
+        covariance: (N, 6, 6) of the error of `matrix`: a rotation vector w in degrees, in the
+            camera's axes, with R_true = exp(w) R; then the origin's shift in mm.
         score: (N,) from 0 to 1.
         found: (N,) bool. The pose is NaN where it is false.
         image_index: (N,) int64, the image that a detection is in.
+        part: (N,) int64, an index into `PartSet.names`.
+        track_id: (N,) int64, the same for one instance from frame to frame.
+        reason: (N,) int64, the `Reason` that `status` gives where a row is not found.
     """
 
     pitch: Tensor | None = None
@@ -53,20 +83,24 @@ class Poses:
     height: Tensor | None = None
     scale: Tensor | None = None
     matrix: Tensor | None = None
+    covariance: Tensor | None = None
     score: Tensor | None = None
     found: Tensor | None = None
     image_index: Tensor | None = None
+    part: Tensor | None = None
+    track_id: Tensor | None = None
+    reason: Tensor | None = None
 
     def __init__(self, **columns: Any) -> None:
         """Take each column as a tensor, array or list; a number serves every row."""
         given = {
-            choice("Poses", name, _COLUMNS): as_tensor(name, value, _DTYPES.get(name))
+            choice("Poses", name, (*_COLUMNS, "reason")): as_tensor(name, value, _DTYPES.get(name))
             for name, value in columns.items()
             if value is not None
         }
         count = next((len(value) for value in given.values() if value.ndim), 1)
         for name, value in given.items():
-            shape = (count, 4, 4) if name == "matrix" else (count,)
+            shape = (count, *_SHAPES.get(name, ()))
             column = value if value.ndim else value.repeat(count)
             if column.shape != shape:
                 raise InputError(f"{name}: expected shape {shape}, got {tuple(value.shape)}")
@@ -77,6 +111,19 @@ class Poses:
         """The columns that are present, by name."""
         present = vars(self)
         return {n: present[n] for n in _COLUMNS if present.get(n) is not None}
+
+    def tensors(self) -> dict[str, Tensor]:
+        """All that `Poses(**...)` needs to make a copy."""
+        return self.columns | ({} if self.reason is None else {"reason": self.reason})
+
+    @property
+    def status(self) -> list[str] | None:
+        """For each row "found", or why it is not."""
+        if self.found is None:
+            return None
+        reasons = [Reason.LOW_SCORE] * len(self) if self.reason is None else self.reason.tolist()
+        rows = zip(self.found.tolist(), reasons, strict=True)
+        return ["found" if found else _STATUS[reason] for found, reason in rows]
 
     def column(self, name: str, default: float | None = None) -> Tensor:
         """The column `name`; if it is absent, `default` in every row, or an error."""
@@ -101,25 +148,52 @@ class Poses:
 
     def __getitem__(self, rows: Any) -> "Poses":
         rows = [rows] if isinstance(rows, int | np.integer) else rows
-        return Poses(**{name: value[rows] for name, value in self.columns.items()})
+        return Poses(**{name: value[rows] for name, value in self.tensors().items()})
 
     def __repr__(self) -> str:
         return f"Poses({', '.join(f'{n}={v}' for n, v in self.columns.items())})"
 
     def replace(self, **columns: Any) -> "Poses":
         """A copy with `columns` set, or removed where they are None."""
-        return Poses(**self.columns | columns)
+        return Poses(**self.tensors() | columns)
 
     def to(self, device: torch.device | str) -> "Poses":
         """A copy on `device`."""
-        return Poses(**{name: v.to(device) for name, v in self.columns.items()})
+        upload = torch.device(device).type != "cpu"  # Only a download must be waited for.
+        return Poses(**{n: v.to(device, non_blocking=upload) for n, v in self.tensors().items()})
+
+    def transformed(self, transform: Any) -> "Poses":
+        """A copy with `matrix` and `covariance` in another frame, such as a robot's.
+
+        The other columns describe the image, and stay as they are.
+
+        Args:
+            transform: (4, 4) or (N, 4, 4) from the camera's frame to that one, in mm.
+        """
+        if self.matrix is None:
+            raise InputError("transformed: the poses have no matrix; predict with a camera")
+        given = as_tensor("transform", transform, torch.float64).cpu()
+        if given.shape not in ((4, 4), (len(self), 4, 4)):
+            raise InputError(
+                f"transform: expected (4, 4) or ({len(self)}, 4, 4), got {tuple(given.shape)}"
+            )
+        turn, eye = given[..., :3, :3], torch.eye(4).double()
+        is_rotation = torch.allclose(turn.mT @ turn, eye[:3, :3], atol=0.01)
+        if not (is_rotation and (turn.det() > 0).all() and (given[..., 3, :] == eye[3]).all()):
+            raise InputError("transform: expected a rotation and a shift, over 0, 0, 0, 1")
+        both = torch.kron(eye[:2, :2].contiguous(), turn.contiguous()).to(self.matrix)
+        with full_precision(self.matrix.device):
+            return self.replace(
+                matrix=given.to(self.matrix) @ self.matrix,
+                covariance=None if self.covariance is None else both @ self.covariance @ both.mT,
+            )
 
     def judged(self, min_score: float) -> "Poses":
         """A copy with `found` set from the score, and NaN poses where it is false."""
         found = self.column("score") >= min_score
-        columns = self.columns
-        for name in columns.keys() & set(QUANTITIES):
-            keep = found[:, None, None] if name == "matrix" else found
+        columns = self.tensors()
+        for name in columns.keys() & {*QUANTITIES, "covariance"}:
+            keep = found[:, None, None] if name in _SHAPES else found
             columns[name] = columns[name].where(keep, constants.like(columns[name], torch.nan))
         return Poses(**columns | {"found": found, "score": columns["score"].clone()})
 
@@ -128,5 +202,6 @@ class Poses:
         """The rows of all `parts`, in order."""
         if len(parts) == 1:
             return parts[0]
-        names = parts[0].columns
-        return Poses(**{n: torch.cat([p.column(n) for p in parts]) for n in names})
+        joined = {n: torch.cat([p.column(n) for p in parts]) for n in parts[0].columns}
+        reasons = [p.reason for p in parts if p.reason is not None]
+        return Poses(**joined, reason=torch.cat(reasons) if len(reasons) == len(parts) else None)

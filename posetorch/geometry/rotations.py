@@ -81,3 +81,13 @@ def geodesic(first: Tensor, second: Tensor) -> Tensor:
     sine = torch.linalg.matrix_norm(turn - turn.mT) / 8**0.5
     cosine = (turn.diagonal(dim1=-2, dim2=-1).sum(-1) - 1) / 2
     return torch.atan2(sine, cosine).rad2deg()
+
+
+def from_vector(vector: Tensor) -> Tensor:
+    """The rotations (..., 3, 3) about `vector` (..., 3) by its length, in degrees."""
+    generators = constants.like(vector, *_GENERATORS.values()).flatten(1)
+    with full_precision(vector.device):
+        cross = (vector.deg2rad() @ generators).unflatten(-1, (3, 3))
+        halves = vector.norm(dim=-1)[..., None, None] / 180  # Half turns, as sinc takes them.
+        eye = constants.constant(vector, torch.eye, 3)
+        return eye + halves.sinc() * cross + (halves / 2).sinc().square() / 2 * (cross @ cross)

@@ -51,6 +51,35 @@ class Refining(Record, kind="tuning.refining"):
 
 
 @dataclass(frozen=True)
+class Fitting(Record, kind="tuning.fitting"):
+    """Of refining against the mesh. A step is the spacing of the samples across an edge."""
+
+    # Each round's step, in radii. The first reaches a quarter of a radius either way.
+    rounds: tuple[float, ...] = (0.03, 0.025, 0.018, 0.012, 0.008)
+    judged: float = 0.018  # The step of the measures: a mesh may be this far off the real part.
+    least_step: float = 0.7  # Pixels: finer samples would only repeat their neighbours.
+    noise: float = 0.03  # A step in colour that is no edge, as a share of the mean brightness.
+    stray: float = 0.5  # An edge counts from this share of the mean strength along its line.
+    region: float = 0.5  # The log odds of a sample whose colour is on the right side.
+    rare: float = 0.002  # Colours with a smaller share of the samples say little.
+    capture: float = 4.0  # Steps: the deviation of an edge from where the pose has it.
+    width: float = 2.0  # Steps: that of one blurred edge.
+    crease_width: float = 1.0  # The same within the outline, where edges lie closer.
+    crease_weight: float = 1.0  # Of a point there, which the light may not show.
+    scatter: float = 1.0  # Steps: from here, an edge's residual is taken for an outlier.
+    hiding: float = 0.25  # Radii: something this much nearer hides an edge.
+    few: float = 16.0  # Points: a measure from fewer is drawn towards 0.
+    depth_noise: float = 0.001  # Of the distance.
+    depth_slack: float = 1.5  # Steps that a round adds to it, for the pose's own error.
+    depth_weight: float = 1.0  # Of a surface point, beside an edge point.
+    agreeing: float = 1.5  # Deviations within which depth bears a pose out.
+    contradiction: float = 0.3  # Depth this far off the apparent size, in log, is another thing's.
+    # The deviations of one round's step: in degrees; in radii aside and away; and that of all
+    # the offset between depth and colour.
+    prior: tuple[float, float, float, float] = (2.0, 0.1, 0.3, 0.02)
+
+
+@dataclass(frozen=True)
 class Ranking(Record, kind="tuning.ranking"):
     """Of the evidence for a hypothesis, and the score that it gives."""
 
@@ -228,6 +257,7 @@ class Tuning(Record, kind="tuning"):
 
     proposing: Proposing = field(default_factory=Proposing)
     refining: Refining = field(default_factory=Refining)
+    fitting: Fitting = field(default_factory=Fitting)
     ranking: Ranking = field(default_factory=Ranking)
     quick: Schedule = Schedule(_QUICK, places=16)
     quick_flat: Schedule = Schedule(_QUICK_FLAT, places=16)

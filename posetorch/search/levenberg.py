@@ -76,7 +76,7 @@ def descend(
     first: Linearization,
     *,
     trials: int,
-    bounds: Bounds,
+    bounds: Bounds | None,
     boost: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The steps of `levenberg_marquardt` for a few calls of `f`, from `first` = `f(start)`.

@@ -1,0 +1,98 @@
+"""Finding the rotations that leave a mesh looking the same."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from posetorch.geometry import perspective, rotations
+from posetorch.localizer.model.surface import scattered
+from posetorch.render.mesh import Mesh
+
+_TOLERANCE = 0.015  # Of the diameter: a scan's errors, and under a cell of the finest grid.
+_COLOR_TOLERANCE = 0.15  # A difference in RGB that counts as much as that distance.
+_STRAYS = 0.002  # The share of the surface that may go unmatched: a mark of 6% of the diameter.
+_SURFACE, _PROBES, _FIRST_PROBES = 40_000, 4000, 64
+_STEPS = 180  # Turns that stand for a body of revolution.
+_ANY_TURNS = (37.0, 101.0, 163.0)  # Degrees that are near no simple fraction of a turn.
+_MOST_IMAGES = 400  # Of each anchor.
+_DISTINCT = 5.0  # Degrees between two symmetries.
+
+
+def find_symmetries(mesh: Mesh) -> Tensor:
+    """(S, 4, 4) the identity, then the other rigid motions that keep its shape and colours."""
+    surface = scattered(mesh, _SURFACE, seed=0).double()
+    centre = _centroid(mesh)
+    points = mesh.vertices[mesh.faces.unique()].unique(dim=0).double() - centre
+    reach = 2 * _TOLERANCE * float(points.norm(dim=1).max())
+    holds = _test(mesh, surface, centre, reach)
+    offsets = surface[:, :3] - centre
+    turns = _of_revolution(torch.linalg.eigh(offsets.T @ offsets).eigenvectors.T, holds)
+    if turns is None:
+        turns = _discrete(points, reach, holds)
+    return perspective.transform(turns, centre - turns @ centre).float()
+
+
+def _centroid(mesh: Mesh) -> Tensor:
+    a, b, c = mesh.vertices[mesh.faces].double().unbind(dim=1)
+    areas = torch.linalg.cross(b - a, c - a).norm(dim=1)
+    return areas @ (a + b + c) / (3 * areas.sum())
+
+
+def _test(mesh: Mesh, surface: Tensor, centre: Tensor, reach: float) -> Callable[[Tensor], bool]:
+    """What tells whether a rotation (3, 3) about the `centre` is a symmetry."""
+    from scipy.spatial import KDTree
+
+    def placed(samples: Tensor, turn: Tensor) -> Tensor:
+        where = (samples[:, :3] - centre) @ turn.T / reach
+        return torch.cat([where, samples[:, 6:] / _COLOR_TOLERANCE], dim=1)
+
+    eye = torch.eye(3).double()
+    tree = KDTree(placed(surface, eye).numpy(), balanced_tree=False)
+    probes = scattered(mesh, _PROBES, seed=1).double()
+
+    def strays(some: Tensor, turn: Tensor) -> float:
+        return float((tree.query(placed(some, turn).numpy(), distance_upper_bound=1)[0] > 1).mean())
+
+    allowed = _STRAYS + 2 * strays(probes, eye)  # Fine texture strays from itself too.
+    few = probes[:: _PROBES // _FIRST_PROBES]
+    return lambda turn: strays(few, turn) < 0.1 + allowed and strays(probes, turn) <= allowed
+
+
+def _of_revolution(axes: Tensor, holds: Callable[[Tensor], bool]) -> Tensor | None:
+    """The symmetries, if any turn about one of the principal `axes` (3, 3) is one."""
+    for axis, across in zip(axes, axes.roll(1, dims=0), strict=True):
+        if all(holds(rotations.from_vector(axis * angle)) for angle in _ANY_TURNS):
+            turns = rotations.from_vector(axis * torch.arange(_STEPS)[:, None] * (360 / _STEPS))
+            flip = rotations.from_vector(across * 180)
+            return torch.cat([turns, flip @ turns]) if holds(flip) else turns
+    return None
+
+
+def _frames(first: Tensor, second: Tensor) -> Tensor:
+    x = functional.normalize(first, dim=-1)
+    z = functional.normalize(torch.linalg.cross(x, second), dim=-1)
+    return torch.stack([x, torch.linalg.cross(z, x), z], dim=-1)
+
+
+def _discrete(points: Tensor, reach: float, holds: Callable[[Tensor], bool]) -> Tensor:
+    """A symmetry takes two anchors among the vertices to two that lie alike, so try those."""
+    radii = points.norm(dim=1)
+    first = points[radii.argmax()]
+    second = points[torch.linalg.cross(points, first[None]).norm(dim=1).argmax()]
+    offs = [(radii - anchor.norm()).abs() for anchor in (first, second)]
+    nearest = [off.argsort()[: min(_MOST_IMAGES, int((off < reach).sum()))] for off in offs]
+    ones, others = torch.cartesian_prod(*nearest).T
+    apart = (points[ones] - points[others]).norm(dim=1) - (first - second).norm()
+    misfit = apart.abs() + offs[0][ones] + offs[1][others]
+    order = misfit.argsort()[: int((misfit < reach).sum())]
+    turns = _frames(points[ones[order]], points[others[order]]) @ _frames(first, second).T
+    found, turn = [], torch.eye(3).double()
+    while True:  # The best fitting of each cluster of candidates stands for it.
+        if not found or holds(turn):
+            found.append(turn)
+        turns = turns[rotations.geodesic(turns, turn) > _DISTINCT]
+        if not len(turns):
+            return torch.stack(found)
+        turn = turns[0]

@@ -1,0 +1,92 @@
+"""Refining metric poses against the mesh, in true perspective."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from posetorch.core import constants
+from posetorch.localizer.model.shape import Shape
+from posetorch.localizer.refine import outline, surface
+from posetorch.localizer.refine.sight import Rigid, Sight
+from posetorch.localizer.tuning import Fitting
+from posetorch.search import overlay
+from posetorch.search.levenberg import Linearization, descend
+
+
+class Fitted(NamedTuple):
+    """(n, k) poses after refining.
+
+    Attributes:
+        information: (n, k, 6, 6) the inverse covariance of a `Rigid.moved` step.
+        offset: (n, k, 3) how far aside the depth sensor sees the part, in mm.
+        measures: Those of the outline, and of depth if there is any.
+    """
+
+    pose: Rigid
+    information: Tensor
+    offset: Tensor
+    measures: dict[str, Tensor]
+
+
+def fit_to_mesh(
+    shape: Shape, sight: Sight, pose: Rigid, rounds: tuple[float, ...], tuning: Fitting
+) -> Fitted:
+    """Each of the `rounds` finds where the image and the depth put the mesh's points.
+
+    A round is the spacing of its samples, in radii. The outline's and the depth's costs add,
+    and the solver takes a step in the tangent space of the round's pose.
+    """
+    offset = torch.zeros_like(pose.point)
+    if sight.depth is not None:
+        ranges = surface.read_ranges(shape, sight, pose, shape.view(*pose), offset)
+        pose = surface.at_measured_distance(pose, ranges, tuning)
+    for spacing in rounds:
+        view = shape.view(*pose)
+        lines = outline.read_lines(shape, sight, pose, view, spacing, tuning)
+        rows, weights = outline.residuals(lines, tuning)
+        rows = functional.pad(rows / tuning.scatter, (0, 2))
+        if sight.depth is not None:
+            ranges = surface.read_ranges(shape, sight, pose, view, offset)
+            deviation = surface.tolerance(shape, pose, spacing, tuning)
+            gaps, known = surface.residuals(ranges, deviation)
+            rows = torch.cat([rows, gaps], dim=2)
+            weights = torch.cat([weights, known * tuning.depth_weight], dim=2)
+        step, curvature = _solved(rows, weights, _prior(shape, tuning, rows), offset)
+        pose, offset = pose.moved(step), offset + functional.pad(step[..., 6:], (0, 1))
+    view = shape.view(*pose)
+    lines = outline.read_lines(shape, sight, pose, view, tuning.judged, tuning)
+    measures = outline.measures(lines, tuning)
+    if sight.depth is not None:
+        ranges = surface.read_ranges(shape, sight, pose, view, offset)
+        deviation = surface.tolerance(shape, pose, tuning.judged, tuning)
+        measures |= surface.measures(ranges, lines, deviation, tuning)
+    own, shared = curvature[..., :6, :6], curvature[..., :6, 6:]
+    information = own - shared @ torch.linalg.solve_ex(curvature[..., 6:, 6:], shared.mT).result
+    return Fitted(pose, information, offset, measures)
+
+
+def _prior(shape: Shape, tuning: Fitting, like: Tensor) -> Tensor:
+    """(8,) the precisions that keep a step short where nothing else decides it."""
+    degrees, aside, away, offset = tuning.prior
+    lengths = (share * shape.radius for share in (aside, aside, away, offset, offset))
+    return constants.like(like, *(spread**-2 for spread in (*[degrees] * 3, *lengths)))
+
+
+def _solved(rows: Tensor, weights: Tensor, prior: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
+    """The step (n, k, 8) that minimises the robust cost of linear `rows`, and its curvature."""
+    (values, gradients), weights = rows.mT.tensor_split([1], dim=2), weights[:, :, None, None]
+    held, stiffness = functional.pad(offset[..., :2], (6, 0)), prior.diag_embed()
+
+    def linearize(step: Tensor) -> Linearization:
+        moved = torch.cat([values + step[:, :, None] @ gradients, gradients], dim=2)
+        cost, system = overlay.linearize(moved[..., None, :], 1.0, weights)
+        pull = prior * (step + held)
+        system = system + torch.cat([pull[..., None], stiffness.expand_as(system[..., 1:])], dim=3)
+        return Linearization(cost + (pull * (step + held)).sum(dim=2) / 2, system)
+
+    start = torch.zeros_like(held)
+    first = linearize(start)
+    *_, step = descend(linearize, start, first, trials=1, bounds=None, boost=1.0)
+    return step, first.system[..., 1:]
