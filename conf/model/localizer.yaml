@@ -14,5 +14,5 @@ outliers: 0.3
 search: correlation
 refine: lm
 starts: null
-min_score: 0.55
+min_score: 0.5
 seed: ${seed}

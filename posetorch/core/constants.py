@@ -1,6 +1,6 @@
 """Small tensors that are made, and copied to their device, only once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -18,6 +18,11 @@ def _held(make: Callable[..., Tensor], arguments: Any, device: Any, dtype: Any) 
 def constant(like: Tensor, make: Callable[..., Tensor], *arguments: Any) -> Tensor:
     """`make(*arguments)` on the device of `like`, with floats in its dtype. Do not write to it."""
     return _held(make, arguments, like.device, like.dtype)
+
+
+def uploaded(values: Sequence[Any], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """`values` that change from call to call, on the device of `like`, without a wait."""
+    return torch.tensor(values, dtype=dtype or like.dtype).to(like.device, non_blocking=True)
 
 
 def _listed(*values: Any) -> Tensor:

@@ -12,16 +12,30 @@ T = TypeVar("T")
 
 
 def each_tensor(change: Callable[..., Tensor], tree: T, *others: T) -> T:
-    """`tree`, of tuples and named tuples, with `change` applied to each of its tensors.
+    """`tree`, of dicts, tuples and named tuples, with `change` applied to each of its tensors.
 
     `change` also gets the tensors at the same place in the `others`.
     """
     if isinstance(tree, Tensor):
         return cast(T, change(tree, *others))
+    if isinstance(tree, dict):
+        trees: Any = (tree, *others)
+        return cast(T, {key: each_tensor(change, *(t[key] for t in trees)) for key in tree})
     if not isinstance(tree, tuple):
         return tree
     fields = [each_tensor(change, *same) for same in zip(tree, *cast(Any, others), strict=True)]
     return cast(T, getattr(tree, "_make", tuple)(fields))
+
+
+def fetched(tree: T) -> T:
+    """`tree` on the CPU, after one wait for the device. Its integers must be small."""
+    tensors: list[Tensor] = []
+    each_tensor(lambda tensor: tensors.append(tensor) or tensor, tree)  # type: ignore[func-returns-value]
+    if tensors[0].is_cpu:
+        return tree
+    packed = torch.cat([tensor.flatten() for tensor in tensors]).cpu()
+    pieces = iter(packed.split([tensor.numel() for tensor in tensors]))
+    return each_tensor(lambda tensor: next(pieces).view(tensor.shape).to(tensor.dtype), tree)
 
 
 def _tensors(leaves: list[Any]) -> list[Tensor]:

@@ -1,14 +1,17 @@
 """`Localizer`: x, y, roll, pitch and yaw anywhere in an image."""
 
 import copy
+import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from posetorch.core import records
 from posetorch.core.errors import InputError, choice, interval, number, positive, whole
 from posetorch.core.graphs import Graphs
 from posetorch.data.frames import Frames
@@ -23,32 +26,33 @@ from posetorch.features.channels import (
 )
 from posetorch.features.wavelets import check_wavelet
 from posetorch.geometry.camera import Camera
-from posetorch.geometry.poses import Poses
+from posetorch.geometry.poses import ANGLES, Poses, Reason
+from posetorch.localizer import detection, following, sizes, teaching
 from posetorch.localizer.features.dense import DenseFeatures
 from posetorch.localizer.features.planes import Extractor
 from posetorch.localizer.features.pyramid import ladder, rung
 from posetorch.localizer.features.wavelet import WaveletFeatures
-from posetorch.localizer.hypotheses import Hypotheses
 from posetorch.localizer.model import training
 from posetorch.localizer.model.charts import Charts
 from posetorch.localizer.model.part import Part
 from posetorch.localizer.model.survey import make_extractor, placed, survey
-from posetorch.localizer.model.templates import make_templates
+from posetorch.localizer.model.templates import Templates, make_templates
 from posetorch.localizer.model.training import Plan
-from posetorch.localizer.outcome import as_poses
-from posetorch.localizer.pipeline import Limits, Pipeline
-from posetorch.localizer.search import Search
-from posetorch.localizer.tuning import Tuning
+from posetorch.localizer.outcome import Outcome
+from posetorch.localizer.outlines import outlines
+from posetorch.localizer.pipeline import Limits, Pipeline, Verdict
+from posetorch.localizer.search import Search, winners
+from posetorch.render.mesh import Mesh
 
 _CELLS_PER_RADIUS = 18  # Finer grids cost time and gain no accuracy.
 _LEAST_CELL = 1.5  # Pixels: finer samples would only repeat their neighbours.
 _WAVELET_CELL = 8  # The paper's.
 _RANK = 32
 _MIN_VIEWS = 4
-_ZOOM_SLACK = 1.06  # With a camera, how far from the taught size is searched by default.
-_SCALE_SLACK = (
-    1.03  # How far refining may pass the sizes searched, so that their ends are not held.
-)
+_SCALE_SLACK = 1.03  # How far refining may pass the sizes searched, so that the ends are not held.
+_ANY_SIZE = (0.02, 50.0)  # The scales that a given pose may have.
+_OTHER_CENTRE = 0.3  # Of a side: a principal point this far from the middle suggests a resize.
+_SEVERAL = 3  # Frames in a row whose depth must be out of line before the user is told.
 
 
 class Localizer(Estimator, kind="localizer"):
@@ -97,13 +101,12 @@ class Localizer(Estimator, kind="localizer"):
         search: str = "correlation",
         refine: str = "lm",
         starts: int | None = None,
-        min_score: float = 0.55,
+        min_score: float = 0.5,
         seed: int = 0,
     ) -> None:
         super().__init__(min_score=min_score, seed=seed)
         self.channels = parse_channels(channels)
-        self.scales = None if scales is None else interval("scales", scales, 0.1, 10)
-        self.rolls = None if rolls is None else interval("rolls", rolls, -360, 360)
+        self.scales, self.rolls = scales, rolls
         self.radius = None if radius is None else positive("radius", radius)
         self.taps = taps
         self.cell = None if cell is None else number("cell", cell, 1)
@@ -118,6 +121,7 @@ class Localizer(Estimator, kind="localizer"):
         self.refine = choice("refine", refine, ("lm", "simplex"))
         self.starts = None if starts is None else whole("starts", starts, 1, 1024)
         self._graphs: Graphs | None = None
+        self._misaligned = 0
         if taps is not None:
             check_wavelet(self.cell or _WAVELET_CELL, taps)
         for clash, message in (
@@ -129,6 +133,72 @@ class Localizer(Estimator, kind="localizer"):
         ):
             if clash:
                 raise InputError(message)
+
+    @property
+    def scales(self) -> Any:
+        """The (low, high) apparent sizes to search, or None. It may be changed after a fit."""
+        return self._scales
+
+    @scales.setter
+    def scales(self, scales: Sequence[float] | None) -> None:
+        self._scales = None if scales is None else interval("scales", scales, 0.1, 10)
+
+    @property
+    def rolls(self) -> Any:
+        """The (low, high) rolls to search, or None. It may be changed after a fit."""
+        return self._rolls
+
+    @rolls.setter
+    def rolls(self, rolls: Sequence[float] | None) -> None:
+        self._rolls = None if rolls is None else interval("rolls", rolls, -360, 360)
+        if self.is_fitted and (part := self.state).templates is not None:
+            with self.computing():
+                self.remember(replace(part, templates=self._templates(part, part.taught_angles())))
+
+    @classmethod
+    def from_mesh(cls, mesh: Any, camera: Any = None, **options: Any) -> Self:
+        """A model fitted by `teach_mesh`. `options` are its own, or the constructor's."""
+        own = {n: options.pop(n) for n in list(options) if n not in records.fields(cls)}
+        return cls(**options).teach_mesh(mesh, camera, **own)
+
+    def teach_mesh(
+        self,
+        mesh: Any,
+        camera: Any = None,
+        *,
+        distance: float | Sequence[float] | None = None,
+        units: str | None = None,
+        device: torch.device | str | None = None,
+        **views: Any,
+    ) -> Self:
+        """Learn a part from its CAD file, or a `Mesh`.
+
+        Args:
+            camera: The one that `predict` then assumes. Without it, poses are not metric.
+            distance: The mm (near, far) to search, or one distance to search around. By default
+                depth gives it, or else the part may span a tenth of the frame to all of it.
+            device: Where to move the model first.
+            views: `pitch`, `yaw`, `up` and what else `render_views` takes.
+        """
+        for name in views:
+            choice("from_mesh", name, ("pitch", "yaw", "up", "count", "size"))
+        self.to(device or self.device)
+        views |= {"seed": self.seed, "device": self.device}
+        rendered, reach = teaching.mesh_views(mesh, camera, distance, units, **views)
+        self.remember(replace(self.fit(rendered).state, reach=reach))
+        return self
+
+    @property
+    def mesh(self) -> Mesh | None:
+        """The part in mm, in its file's own frame, if it was taught from a mesh."""
+        return self.state.shape and self.state.shape.mesh
+
+    @property
+    def symmetries(self) -> Tensor | None:
+        """(S, 4, 4) the motions that leave the `mesh` looking the same, the identity first."""
+        if (shape := self.state.shape) is None:
+            return None
+        return (shape.to_mesh @ shape.symmetries @ shape.to_mesh.inverse()).cpu()
 
     @classmethod
     def paper(cls, **options: Any) -> Self:
@@ -168,8 +238,11 @@ class Localizer(Estimator, kind="localizer"):
         poses = seen.placement.inward(views.poses, views.camera).to(self._anchor)
         charts = Charts.over(poses[:, 2:5], self.L is None and self.search != "grid")
         separate = seen.outlined and self.outliers > 0
+        extractor = make_extractor(blank, listed, cell, seen)
+        if views.mesh is not None and teaching.is_plain(views.mesh):
+            extractor = teaching.of_any_color(extractor)
         return Plan(
-            make_extractor(blank, listed, cell, seen),
+            extractor,
             seen,
             charts,
             poses,
@@ -178,6 +251,7 @@ class Localizer(Estimator, kind="localizer"):
             cells,
             separate,
             metric and separate and views.depth_kind == "sensor",
+            metric and separate and views.mesh is not None,
         )
 
     def reduce(self, frames: Frames, plan: Plan) -> Features:
@@ -198,14 +272,18 @@ class Localizer(Estimator, kind="localizer"):
             )
             for index, cell in enumerate(plan.cells)
         ]
-        extractor, charts, templates, tuning = plan.extractor, plan.charts, None, Tuning()
-        if self.search == "correlation":
-            angles = plan.poses[:, 2:5]
-            templates = make_templates(
-                extractor.planes, levels[0], charts, angles, self.rolls, tuning.proposing
-            )
         seen = plan.survey
-        return Part(extractor, seen.placement, charts, levels, seen.radius, templates, tuning)
+        part = Part(plan.extractor, seen.placement, plan.charts, levels, seen.radius)
+        if views.mesh is not None:
+            part = teaching.with_mesh(part, views)
+        if self.search == "correlation":
+            part.templates = self._templates(part, plan.poses[:, 2:5])
+        return part
+
+    def _templates(self, part: Part, angles: Tensor) -> Templates:
+        same = None if part.shape is None else part.shape.symmetries[:, :3, :3].to(angles)
+        given = (part.extractor.planes, part.levels[0], part.charts, angles, self.rolls)
+        return make_templates(*given, part.tuning.proposing, same)
 
     def check_camera(self, camera: Any) -> None:
         if camera is not None and self.state.placement.pixels_per_mm is None:
@@ -219,35 +297,42 @@ class Localizer(Estimator, kind="localizer"):
         check_depth_kind(views, self.state.extractor.depth_kind, isinstance(images, Views))
         return views
 
-    def _lens(self, views: Views, camera: Any) -> Camera | None:
-        if self.state.placement.pixels_per_mm is None:
-            return None
-        return views.camera if camera is None else Camera.of(camera)
-
-    def _scale_range(self, camera: Camera | None) -> tuple[float, float] | None:
-        """The apparent sizes to search, or None for the training views' alone."""
-        if self.scales is not None or camera is None:
-            return self.scales
-        zoom = camera.focal / self.state.placement.focal
-        return min(zoom, 1) / _ZOOM_SLACK, max(zoom, 1) * _ZOOM_SLACK
-
-    def _check(self, frames: Frames, camera: Camera | None) -> None:
+    def camera_for(self, views: Views, camera: Any) -> Camera | None:
+        """The `camera` given, or that of the `views`, or the one taught for; if it can serve."""
         part: Part = self.state
-        optional = self.channels is None  # Then depth may be left out.
-        check_frames(
-            frames, [c for c in part.extractor.channels if not (optional and c.needs_depth)]
+        if part.placement.pixels_per_mm is None:
+            return None
+        return (
+            Camera.of(camera)
+            if camera is not None
+            else views.camera or (part.reach and part.reach.camera)
         )
-        height, width = frames.size
-        across = 2 * part.radius * (self._scale_range(camera) or (1,))[0]
-        if min(height, width) < across / 2:
-            raise InputError(
-                f"{frames.source}: {width} x {height} is under half the size of the part,"
-                f" which is {across:.0f} pixels across; images are never resized"
-            )
+
+    def _scale_range(self, frames: Frames, camera: Camera | None) -> tuple[float, float]:
+        if self.scales is not None or camera is None:
+            return self.scales or (1.0, 1.0)
+        return sizes.scale_range(self.state, camera, frames.size, frames.depth is not None)
+
+    def _check(self, frames: Frames, camera: Camera | None, least: float) -> None:
+        (height, width), part = frames.size, self.state
         if camera is not None and camera.size not in (None, (width, height)):
             raise InputError(
                 f"{frames.source}: {width} x {height} is not the camera's size, {camera.size}"
             )
+        if min(height, width) < part.radius * least:
+            raise InputError(
+                f"{frames.source}: {width} x {height} is under half the size of the part,"
+                f" which is {2 * part.radius * least:.0f} pixels across; images are never resized"
+            )
+        if camera is not None and camera.size is None:
+            x, y = camera.matrix[:2, 2].tolist()
+            if min(abs(2 * x / width - 1), abs(2 * y / height - 1)) > _OTHER_CENTRE:
+                warnings.warn(
+                    f"camera: its centre ({x:g}, {y:g}) is far from the middle of a {width} x"
+                    f" {height} image. If the image was resized, scale the camera's matrix too,"
+                    " or distances will be wrong",
+                    stacklevel=2,
+                )
 
     def compile(self, **options: Any) -> None:
         """Run each schedule as one compiled graph, and on CUDA as a CUDA graph.
@@ -259,29 +344,33 @@ class Localizer(Estimator, kind="localizer"):
 
     def _forget(self) -> None:
         super()._forget()
-        self._pipelines: dict[Any, Pipeline] = {}
+        self._outcomes: dict[Any, Outcome] = {}
         if graphs := getattr(self, "_graphs", None):
             self.compile(**graphs.options)
 
-    def pipeline(self, with_depth: bool) -> Pipeline:
-        """The components that search frames with depth, or without."""
-        key = (with_depth and self.state.extractor.senses, self.outliers, self.refine)
-        if key not in self._pipelines:
+    def _outcome(self, frames: Frames) -> Outcome:
+        """The components that suit what the `frames` have."""
+        part: Part = self.state
+        # What the user did not ask for by name may be left out: depth, and a mesh's colour.
+        depth = frames.depth is not None or self.channels is not None
+        color = frames.images.shape[1] > 1 or self.channels is not None or part.shape is None
+        key = (depth or not part.extractor.senses, color, self.outliers, self.refine)
+        if key not in self._outcomes:
             with torch.inference_mode(False):  # So that gradients can pass through them.
-                part = self.state if with_depth else self.state.without_depth()
-                self._pipelines[key] = Pipeline(part, self.outliers, self.refine)
-        return self._pipelines[key]
+                pipeline = Pipeline(part.seen_with(depth, color), self.outliers, self.refine)
+                self._outcomes[key] = Outcome(pipeline)
+        check_frames(frames, self._outcomes[key].pipeline.part.extractor.channels)
+        return self._outcomes[key]
 
-    def search_of(self, frames: Frames, camera: Camera | None) -> Search:
-        """The search that `frames` get."""
-        self._check(frames, camera)
-        low, high = self._scale_range(camera) or (1.0, 1.0)
-        slack = _SCALE_SLACK if low < high else 1.0
+    def search_of(self, frames: Frames, camera: Camera | None, given: bool = False) -> Search:
+        """The search that `frames` get. If poses are `given`, they may have any size and roll."""
+        outcome, (low, high) = self._outcome(frames), self._scale_range(frames, camera)
+        self._check(frames, camera, low)
+        slack = _SCALE_SLACK if low < high or camera else 1.0
         limits = Limits((low / slack, high * slack), self.rolls)
-        pipeline = self.pipeline(frames.depth is not None)
-        return Search(
-            pipeline, frames, camera, limits, ladder(low, high), self.starts, self._graphs
-        )
+        if given:
+            limits = Limits(_ANY_SIZE if slack > 1 else limits.scales, None)
+        return Search(outcome, frames, camera, limits, ladder(low, high), self.starts, self._graphs)
 
     def estimate(
         self, frames: Frames, camera: Camera | None = None, boxes: Tensor | None = None
@@ -291,7 +380,41 @@ class Localizer(Estimator, kind="localizer"):
             corners, ends = boxes[:, :2], boxes[:, :2] + boxes[:, 2:]
             if not ((corners < boxes.new_tensor(frames.size[::-1])) & (ends > 0)).all():
                 raise InputError(f"boxes: one lies wholly outside its image, {frames.source}")
-        return self._poses(*search.best(boxes), frames.depth, camera)
+        verdict = winners(search.findings(boxes), lambda window: window.frame)
+        self._watch_alignment(verdict)
+        return self.reported(search.outcome.poses(verdict, camera), camera)
+
+    def _watch_alignment(self, verdict: Verdict) -> None:
+        if "misaligned" not in verdict.measures:
+            return
+        found = verdict.measures["score"] >= self.min_score
+        for pixels in verdict.measures["misaligned"][found].tolist():
+            self._misaligned = (self._misaligned + 1) * (
+                pixels > self.state.tuning.confidence.misaligned
+            )
+            if self._misaligned == _SEVERAL:
+                warnings.warn(
+                    f"depth: it lies about {pixels:.0f} pixels aside of the colour image, frame"
+                    " after frame. Poses follow the colour image; align the depth to it",
+                    stacklevel=2,
+                )
+
+    def blank(self, camera: Camera | None, count: int) -> Poses:
+        """On the host, `count` rows without a pose, in the columns of this model's results."""
+        shapes: dict[str, Any] = dict.fromkeys(
+            (*ANGLES, "x", "y", *["scale"] * bool(self.scales)), ()
+        )
+        if camera is not None:
+            shapes |= {"z": (), "scale": (), "matrix": (4, 4), "covariance": (6, 6)}
+        columns = {
+            n: torch.full((count, *s), torch.nan, dtype=self.dtype) for n, s in shapes.items()
+        }
+        score = torch.zeros(count, dtype=self.dtype)
+        return Poses(**columns, score=score, reason=[Reason.NO_START] * count)
+
+    def reported(self, poses: Poses, camera: Camera | None) -> Poses:
+        """The host's `poses` as the caller gets them."""
+        return (poses if self.scales or camera else poses.replace(scale=None)).to(self.device)
 
     def predict(
         self,
@@ -307,30 +430,50 @@ class Localizer(Estimator, kind="localizer"):
         `boxes` (N, 4), as x, y, width and height, each lie around the whole part.
         """
         views = self.inputs(images, depth, camera, bgr)
-        return self.collect(views, partial(self.estimate, camera=self._lens(views, camera)), boxes)
+        lens = self.camera_for(views, camera)
+        return self.collect(views, partial(self.estimate, camera=lens), boxes)
 
     def detect(
-        self, images: Any, depth: Any = None, camera: Any = None, *, bgr: bool = False
+        self,
+        images: Any,
+        depth: Any = None,
+        camera: Any = None,
+        *,
+        counts: int | None = None,
+        overlap: float | None = None,
+        bgr: bool = False,
     ) -> Poses:
-        """Every instance once: a row for each, best first, with its `image_index`."""
+        """Every instance once: a row for each, best first, with its `image_index`.
+
+        Args:
+            counts: The most instances to report in each image.
+            overlap: One is left out if better ones explain this share of it; 0.5 by default.
+        """
         views = self.inputs(images, depth, camera, bgr)
-        if self.state.templates is None:
-            raise InputError("detect: needs search='correlation'; a grid finds one part")
-        lens = self._lens(views, camera)
-        return self.collect_instances(views, partial(self._instances, camera=lens))
+        counts = None if counts is None else whole("counts", counts)
+        return detection.detect_all([self], views, camera, [counts], overlap).replace(part=None)
 
-    def _instances(self, frames: Frames, camera: Camera | None) -> list[Poses]:
-        found = self.search_of(frames, camera).instances(self.min_score)
-        return [
-            self._poses(*instances.hypotheses(self._anchor), frame.depth, camera)
-            for frame, instances in zip(frames.each(), found, strict=True)
-        ]
-
-    def _poses(
-        self, hypotheses: Hypotheses, score: Tensor, depth: Tensor | None, camera: Camera | None
+    def refine_poses(
+        self, images: Any, rough: Poses, depth: Any = None, camera: Any = None, *, bgr: bool = False
     ) -> Poses:
-        poses = as_poses(self.state, hypotheses, score, depth, camera)
-        return poses if self._scale_range(camera) else poses.replace(scale=None)
+        """The nearest good pose to each `rough` one, with its score.
+
+        Args:
+            rough: One for each image, or any number with their `image_index`. With a camera,
+                `matrix` is enough. A row that is NaN is not found.
+        """
+        views = self.inputs(images, depth, camera, bgr)
+        return following.refine_all(self, views, rough, self.camera_for(views, camera))
+
+    def outline(self, poses: Poses, camera: Any = None) -> list[Tensor]:
+        """For each of the `poses`, pixels (m, 2) on the part's outline; none if it is NaN."""
+        lens = (
+            Camera.of(camera)
+            if camera is not None
+            else self.state.reach and self.state.reach.camera
+        )
+        with self.computing():
+            return outlines(self.state, poses, lens)
 
     def log_likelihood(
         self, images: Any, poses: Poses, depth: Any = None, camera: Any = None
@@ -343,7 +486,8 @@ class Localizer(Estimator, kind="localizer"):
         views = self.inputs(images, depth, camera, False)
         if not isinstance(poses, Poses) or len(poses) != len(views):
             raise InputError(f"poses: expected Poses with {len(views)} rows")
-        lens, values = None if camera is None else Camera.of(camera), []
+        taught = self.state.reach and self.camera_for(views, None)
+        lens, values = taught if camera is None else Camera.of(camera), []
         with self.computing(nullcontext):
             inner = self.state.placement.inward(poses, lens if poses.z is not None else None).to(
                 self.device

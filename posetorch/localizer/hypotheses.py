@@ -44,8 +44,8 @@ class Hypotheses(NamedTuple):
 
 
 def taken(values: Tensor, columns: Tensor) -> Tensor:
-    """The `columns` (n, j) of each row of `values` (n, k) or (n, k, d)."""
-    index = columns if values.ndim == 2 else columns[..., None].expand(-1, -1, values.shape[2])
+    """The `columns` (n, j) of each row of `values` (n, k, ...)."""
+    index = columns[(..., *[None] * (values.ndim - 2))].expand(-1, -1, *values.shape[2:])
     return values.gather(1, index)
 
 

@@ -1,94 +1,112 @@
-"""Telling the instances in one frame apart, by the cells that they cover."""
+"""Telling the instances in one frame apart, by the pixels that they explain."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from posetorch.features.pyramid import homogeneous
+from posetorch.geometry.poses import Poses
 from posetorch.localizer.features import sampling
 from posetorch.localizer.hypotheses import Hypotheses
 from posetorch.localizer.model.part import Part
-from posetorch.localizer.pipeline import Verdict
 
-_TOUCHING = 0.71  # Cells: no point of a grid is further than this from one of its nodes.
+BLOCK = 2  # Pixels along the side of a block, which is explained whole or not at all.
+_DUPLICATE = 0.9  # Whatever the overlap allowed, this share of it is the same instance again.
+_DENSITY = 1.5  # Samples for each block's side, so that a turned cell leaves no holes.
 
 
-class Candidate(NamedTuple):
-    """One hypothesis, as the host sees it.
+def alphas(part: Part, hypotheses: Hypotheses) -> Tensor:
+    """(n, k, M) how much of each of the finest cells the part covers."""
+    level = part.levels[-1]
+    return level.covered(level.basis(hypotheses.pose[..., 3:5], hypotheses.chart))
+
+
+def covered(pose: Tensor, alpha: Tensor, grid: Tensor, cell: float) -> Tensor:
+    """(m, 2) pixels all over a part at `pose` (6,), from its `alphas` (M,) on the `grid`."""
+    count = math.ceil(_DENSITY * cell * float(pose[5].exp()) / BLOCK)
+    steps = ((torch.arange(count) + 0.5) / count - 0.5) * cell
+    points = grid[:, alpha >= alpha.max() / 2, None] + torch.cartesian_prod(steps, steps).T[:, None]
+    return (sampling.affine(pose) @ homogeneous(points.flatten(1))).T
+
+
+@dataclass(eq=False)
+class Candidate:
+    """One pose of one part.
 
     Attributes:
-        pose: Its six numbers, in the frame's pixels.
-        cells: (m, 2) the pixels of the cells that it covers.
-        cell: Their spacing.
+        poses, row: Where its columns are.
+        ranking: Decides between equal scores, which may all be 0 or 1.
+        blocks: The frame's that it covers, counted row by row.
+        start: The index of the pose that it was refined from, if it was given one.
     """
 
-    ranking: float
+    poses: Poses
+    row: int
     score: float
-    pose: list[float]
-    chart: int
-    cells: Tensor
-    cell: float
+    ranking: float
+    blocks: Tensor
+    part: int = 0
+    start: int | None = None
 
 
+@dataclass
 class Instances:
-    """The candidates of one frame that no better one overlaps.
+    """The candidates in one frame, of which the better explain their pixels first.
 
     Attributes:
-        least: The score that makes a new one worth another round.
+        size: The frame's height and width.
+        overlap: A candidate is another's duplicate if this share of it is explained.
+        counts: The most instances of each part, or None for no limit.
     """
 
-    def __init__(self, part: Part, least: float) -> None:
-        self.overlap, self.least = part.tuning.ranking.overlap, least
-        self.kept: list[Candidate] = []
+    size: tuple[int, int]
+    overlap: float
+    counts: Sequence[int | None]
+    candidates: list[Candidate] = field(default_factory=list)
+    kept: list[Candidate] = field(default_factory=list)
 
-    @staticmethod
-    def candidates(part: Part, verdict: Verdict) -> list[list[Candidate]]:
-        """The valid ones of each frame, after one wait for the device."""
-        level, (pose, chart, *_) = part.levels[0], verdict.hypotheses
-        pixels = sampling.affine(pose) @ homogeneous(level.grid)
-        alpha = level.covered(level.basis(pose[..., 3:5], chart))
-        numbers = torch.stack(
-            [verdict.ranking, verdict.score, chart.to(pose), pose[..., 5].exp()], dim=2
-        )
-        packed = torch.cat([numbers, pose, alpha, pixels.flatten(2)], dim=2).cpu()
+    @property
+    def _shape(self) -> tuple[int, int]:
+        return -(-self.size[0] // BLOCK), -(-self.size[1] // BLOCK)
 
-        def candidate(row: Tensor) -> Candidate:
-            ranking, score, chart, scale, *pose = row[:10].tolist()
-            alpha, x, y = row[10:].view(3, -1)
-            cells = torch.stack([x, y], dim=1)[alpha >= alpha.max() / 2]
-            return Candidate(ranking, score, pose, int(chart), cells, level.cell * scale)
+    def blocks(self, pixels: Tensor) -> Tensor:
+        """The blocks that have some of the `pixels` (m, 2)."""
+        rows, columns = self._shape
+        x, y = ((pixels + 0.5) / BLOCK).floor().long().T
+        return (y * columns + x)[(x >= 0) & (x < columns) & (y >= 0) & (y < rows)].unique()
 
-        return [[candidate(row) for row in frame if row[0] > -torch.inf] for frame in packed]
-
-    def _clash(self, first: Candidate, second: Candidate) -> bool:
-        """Whether most of either lies on the other."""
-        near = torch.cdist(first.cells, second.cells) < _TOUCHING * max(first.cell, second.cell)
-        return max(float(near.any(dim=axis).float().mean()) for axis in (0, 1)) >= self.overlap
-
-    def add(self, candidates: list[Candidate]) -> bool:
-        """Take in `candidates`, and tell whether one was a new instance that scores `least`."""
-        progress = False
-        for candidate in candidates:
-            clashes = [self._clash(candidate, other) for other in self.kept]
-            rivals = [other for other, clash in zip(self.kept, clashes, strict=True) if clash]
-            if all(candidate.ranking > rival.ranking for rival in rivals):
-                self.kept = [
-                    other for other, clash in zip(self.kept, clashes, strict=True) if not clash
-                ]
+    def add(self, candidates: Iterable[Candidate]) -> None:
+        """Take in more candidates, and choose anew."""
+        self.candidates += candidates
+        self.candidates.sort(key=lambda candidate: (-round(candidate.score, 2), -candidate.ranking))
+        explained, self.kept = torch.zeros(math.prod(self._shape), dtype=torch.bool), []
+        room = [math.inf if count is None else count for count in self.counts]
+        allowed = min(self.overlap, _DUPLICATE)
+        for candidate in self.candidates:
+            blocks = candidate.blocks
+            if room[candidate.part] and explained[blocks].sum() < max(
+                allowed * len(blocks), 1
+            ) <= len(blocks):
+                explained[blocks] = True
                 self.kept.append(candidate)
-                progress |= (
-                    candidate.score >= self.least > max((r.score for r in rivals), default=0)
-                )
-        return progress
+                room[candidate.part] -= 1
 
-    def hypotheses(self, like: Tensor) -> tuple[Hypotheses, Tensor]:
-        """Those kept (1, k) and their scores, on the device of `like`."""
-        rows = [(*candidate.pose, candidate.chart, candidate.score) for candidate in self.kept]
-        packed = (
-            torch.tensor(rows, dtype=like.dtype)
-            .view(1, len(rows), 8)
-            .to(like.device, non_blocking=True)
-        )
-        chart = packed[..., 6].long()
-        return Hypotheses.of(packed[..., :6], chart), packed[..., 7]
+    def of(self, part: int, least: float) -> list[Candidate]:
+        """The instances of a `part` that score `least`."""
+        return [c for c in self.kept if c.part == part and c.score >= least]
+
+    def claimed(self, least: float) -> Tensor:
+        """(h, w) 1 for the blocks of the instances that score `least`."""
+        mask = torch.zeros(math.prod(self._shape))
+        for candidate in self.kept:
+            mask[candidate.blocks] += candidate.score >= least
+        return mask.view(self._shape).clamp_max_(1)
+
+    def best_guesses(self, part: int) -> list[Candidate]:
+        """All the instances of a `part`, and up to its count those that others explain."""
+        kept, count = self.of(part, 0), self.counts[part]
+        others = [c for c in self.candidates if c.part == part and c not in kept]
+        return kept if count is None else (kept + others)[:count]

@@ -1,39 +1,159 @@
-"""From a search's best hypotheses to the caller's poses."""
+"""From a search's verdicts, on the host, to the caller's poses with their scores."""
+
+import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from posetorch.geometry import rotations
+from posetorch.core.graphs import fetched
+from posetorch.geometry import perspective, rotations
 from posetorch.geometry.camera import Camera
-from posetorch.geometry.poses import Poses
-from posetorch.localizer import ranging
+from posetorch.geometry.poses import Poses, Reason
 from posetorch.localizer.hypotheses import Hypotheses
-from posetorch.localizer.model.part import Part
+from posetorch.localizer.pipeline import Limits, Pipeline, Verdict
+from posetorch.localizer.rank import confidence
+from posetorch.localizer.refine.sight import Rigid
+
+_HELD = 1e-3  # Degrees, or log scale: a pose this near to a limit was stopped by it.
+_NEAR_LIMIT = 0.05  # Log scale: a mesh that fits badly this near to the limit may lie beyond.
+_PROBES = 24  # Points of the surface by which two poses are compared.
+_LOOSE = (1e3, 1e3, 100.0, 100.0, 100.0, 1.0)  # Deviations of a pose's numbers that nothing fixes.
+_RANGED = 0.003  # That of the log scale, where a sensor measured the distance.
 
 
-def as_poses(
-    part: Part, hypotheses: Hypotheses, score: Tensor, depth: Tensor | None, camera: Camera | None
-) -> Poses:
-    """The caller's columns, frame by frame, for (n, k) `hypotheses` in their frames' pixels."""
-    own = hypotheses.pose
-    angles = part.charts.outside(own[..., 2:5], hypotheses.chart)
-    pose, score = (
-        torch.cat([own[..., :2], angles, own[..., 5:]], dim=2).flatten(0, 1),
-        score.flatten(),
-    )
-    if camera is None:
-        poses = part.placement.outward(pose)
-    else:
-        point, level = part.placement.point(pose, camera), part.levels[0]
-        if depth is not None and level.relative_depth is not None:
-            design = level.basis(own[..., 3:5], hypotheses.chart)
-            seen = ranging.relative_depth(depth, own, level.grid, part.placement, camera)
-            further = ranging.correction(
-                seen, design @ level.relative_depth[:, 0], level.covered(design)
-            )
-            gain = 1 + further.nan_to_num().view(-1, 1) / point.norm(dim=1, keepdim=True)
-            agrees = gain[:, 0].log().abs() < part.tuning.ranking.contradiction
-            point, score = point * gain, score * agrees
-        poses = part.placement.outward_metric(pose, point, camera)
-    yaw = part.charts.yaws.report(poses.column("yaw"))
-    return poses.replace(roll=rotations.wrap(poses.column("roll")), yaw=yaw, score=score)
+class Outcome:
+    """What the host needs of a part to do that."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        part, charts, self.pipeline = pipeline.part, pipeline.part.charts, pipeline
+        self.tuning, self.judge, shape = part.tuning, pipeline.judges[-1], part.shape
+        geometry = shape and (shape.symmetries, shape.surface[:: len(shape.surface) // _PROBES, :3])
+        held = (charts.poles, part.placement.pivot, part.levels[-1].grid, geometry)
+        poles, pivot, self.grid, self.geometry = fetched(held)
+        self.charts = replace(charts, poles=poles)
+        self.placement = replace(part.placement, pivot=pivot)
+
+    def _true(self, hypotheses: Hypotheses) -> Tensor:
+        own = hypotheses.pose
+        angles = self.charts.outside(own[..., 2:5], hypotheses.chart)
+        return torch.cat([own[..., :2], angles, own[..., 5:]], dim=2)
+
+    def rivals(self, verdict: Verdict) -> Tensor | None:
+        """(n, k, k) true for poses at one place that are drawn apart, whatever the symmetries."""
+        if verdict.rigid is None or self.geometry is None or verdict.hypotheses.width == 1:
+            return None
+        (symmetries, points), (rotation, point) = self.geometry, verdict.rigid
+        pose, (near, apart) = verdict.hypotheses.pose, self.tuning.confidence.rival
+        between = (rotation[:, None].mT @ rotation[:, :, None]).flatten(3)
+        nearest = symmetries[(between @ symmetries[:, :3, :3].flatten(1).T).argmax(dim=3)]
+        ours = perspective.transform(rotation, point)[..., :3, :]
+        points = functional.pad(points, (0, 1), value=1.0).T
+        drawn = [m @ points for m in (ours[:, :, None], ours[:, None] @ nearest)]
+        gaps = (drawn[0] / drawn[0][..., 2:, :] - drawn[1] / drawn[1][..., 2:, :]).norm(dim=3)
+        size = 2 * points[:3].norm(dim=0).max() / point[..., 2:]
+        radius = self.pipeline.part.radius * pose[..., 5:].exp()
+        together = torch.cdist(pose[..., :2], pose[..., :2]) < near * radius
+        return together & (gaps.amax(dim=3) > apart * size)
+
+    def scored(self, verdict: Verdict, limits: Limits, camera: Camera | None) -> Verdict:
+        """The `verdict` with the measures `score` and `reason`."""
+        measures, tuning, pose = verdict.measures, self.tuning, self._true(verdict.hypotheses)
+        low, high = map(math.log, limits.scales)
+        room = (pose[..., 5] - low).minimum(high - pose[..., 5]) + (low == high)
+        if verdict.rigid is None:
+            odds = confidence.log_odds(self.judge, measures, tuning.confidence.appearance)
+            score = odds.sigmoid()
+            causes = {
+                Reason.ANGLE_LIMIT: self.charts.beyond(pose[..., 2:5], self.pipeline.tilts)
+                > -_HELD,
+                Reason.SIZE_LIMIT: room < _HELD,
+            }
+            score = score.where(~sum(causes.values()).bool(), score * tuning.confidence.at_limit)
+            if camera is not None and "further" in measures:
+                gain = self._gain(pose, measures, camera)
+                causes[Reason.DEPTH] = ~(gain.log().abs() < tuning.ranking.contradiction)
+                score = score * ~causes[Reason.DEPTH]
+        else:
+            score = confidence.probability(measures["odds"], self.rivals(verdict))
+            untaught, off = measures["untaught"] > 0, torch.zeros_like(score)
+            if "depth_known" in measures:
+                off = measures["depth_through"] + measures["depth_hidden"]
+            causes = {
+                Reason.DEPTH: off > tuning.confidence.disagreeing,
+                Reason.SIZE_LIMIT: room < _NEAR_LIMIT,
+                Reason.AMBIGUOUS: measures["odds"].sigmoid() > 1.5 * score,
+                Reason.ANGLE_LIMIT: untaught,
+            }
+            score = score.where(~untaught, score * tuning.confidence.at_limit)
+        reason = torch.zeros_like(score, dtype=torch.int64)
+        for cause, holds in causes.items():  # The last that holds is named.
+            reason = reason.masked_fill(holds, cause)
+        score = score.nan_to_num() * (verdict.ranking > -torch.inf)
+        return verdict._replace(measures=measures | {"score": score, "reason": reason})
+
+    def _gain(self, pose: Tensor, measures: dict[str, Tensor], camera: Camera) -> Tensor:
+        """The distance that depth gives, over that of the apparent size."""
+        return 1 + measures["further"].nan_to_num() / self.placement.point(pose, camera).norm(dim=2)
+
+    def poses(self, verdict: Verdict, camera: Camera | None) -> Poses:
+        """A row for each hypothesis of a `scored` verdict in its frames' pixels, frame by frame."""
+        pose, measures = self._true(verdict.hypotheses), verdict.measures
+        if camera is None:
+            poses = self.placement.outward(pose.flatten(0, 1))
+        else:
+            rigid = verdict.rigid or Rigid(*self.placement.rigid(pose, camera))
+            if "further" in measures:
+                gain = self._gain(pose, measures, camera)
+                rigid = rigid._replace(point=rigid.point * gain[..., None])
+            rotation, point = (field.flatten(0, 1) for field in rigid)
+            poses = self.placement.outward_metric(pose.flatten(0, 1), rotation, point, camera)
+            arm = (poses.column("matrix")[:, :3, 3] - point).double()
+            spread = self._covariance(verdict, camera).flatten(0, 1)
+            poses = poses.replace(covariance=_about(arm, spread).to(pose))
+        return poses.replace(
+            roll=rotations.wrap(poses.column("roll")),
+            yaw=self.charts.yaws.report(poses.column("yaw")),
+            score=measures["score"].flatten(),
+            reason=measures["reason"].flatten(),
+        )
+
+    def _covariance(self, verdict: Verdict, camera: Camera) -> Tensor:
+        """(n, k, 6, 6) float64, of a `Rigid.moved` step."""
+        assert verdict.information is not None
+        information, shape = verdict.information.double().nan_to_num(), self.pipeline.part.shape
+        if verdict.rigid is not None and shape is not None:
+            tuning, point = self.tuning.fitting, verdict.rigid.point.double()
+            spread = torch.linalg.inv_ex(information).inverse * tuning.correlated
+            aside = tuning.bias * point[..., 2:] / camera.focal
+            degrees = (aside / shape.radius).rad2deg()
+            floor = torch.cat([degrees.expand_as(point), aside.expand_as(point)], dim=2).square()
+            along = point * aside / shape.radius  # A wider outline is a nearer part.
+            if "depth_known" in verdict.measures:
+                along = along * (1 - verdict.measures["depth_agrees"][..., None])
+            along = functional.pad(along, (3, 0))
+            return spread + floor.diag_embed() + along[..., None] * along[..., None, :]
+        prior = torch.tensor(_LOOSE).double().expand_as(information[..., 0]).clone()
+        if "further" in verdict.measures:
+            prior[..., 5].masked_fill_(verdict.measures["further"].isfinite(), _RANGED)
+        information = information / self.tuning.confidence.correlated + (prior**-2).diag_embed()
+        slopes = self._slopes(verdict.hypotheses, camera)
+        return slopes @ torch.linalg.inv_ex(information).inverse @ slopes.mT
+
+    def _slopes(self, hypotheses: Hypotheses, camera: Camera, nudge: float = 1e-5) -> Tensor:
+        """(n, k, 6, 6) from a change in a hypothesis's numbers to a `Rigid.moved` step."""
+        poses = hypotheses.pose.double()[:, :, None] + nudge * torch.eye(7)[:, 1:]
+        chart = hypotheses.chart.repeat_interleave(7, dim=1)
+        true = self._true(Hypotheses.of(poses.flatten(1, 2), chart)).view_as(poses)
+        rotation, point = self.placement.rigid(true, camera)
+        turns = (rotation[:, :, 1:] @ rotation[:, :, :1].mT)[..., [2, 0, 1], [1, 2, 0]].rad2deg()
+        return torch.cat([turns, point[:, :, 1:] - point[:, :, :1]], dim=3).mT / nudge
+
+
+def _about(arm: Tensor, spread: Tensor) -> Tensor:
+    """The covariance (N, 6, 6) of a turn and a shift, for the point that is `arm` (N, 3) away."""
+    carry = torch.eye(6).to(arm).repeat(len(arm), 1, 1)
+    carry[:, 3:, :3] = torch.linalg.cross(torch.eye(3).to(arm)[None], arm[:, None]).mT.deg2rad()
+    moved = carry @ spread @ carry.mT
+    return (moved + moved.mT) / 2

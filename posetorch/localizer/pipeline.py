@@ -19,7 +19,7 @@ from posetorch.data.frames import to_float
 from posetorch.features.pyramid import Atlas
 from posetorch.localizer.features.pyramid import Pyramid, build_pyramid
 from posetorch.localizer.hypotheses import Hypotheses, joined, side_by_side, taken
-from posetorch.localizer.model.charts import roll_excess
+from posetorch.localizer.model.charts import Tilts, roll_excess
 from posetorch.localizer.model.part import Part
 from posetorch.localizer.propose.correlation import Contrasts, Correlation, Correlator
 from posetorch.localizer.propose.grid import best_node
@@ -27,12 +27,13 @@ from posetorch.localizer.propose.restarts import restarts
 from posetorch.localizer.rank import confidence, selection
 from posetorch.localizer.rank.evidence import Judge
 from posetorch.localizer.refine.likelihood import Likelihood
+from posetorch.localizer.refine.sight import Rigid
 from posetorch.localizer.refine.solvers import SOLVERS, Refined
 from posetorch.localizer.scene import Scene, along_rays
 from posetorch.localizer.tuning import Schedule, Stage
 
-Tilts = tuple[tuple[tuple[float, ...], tuple[float, ...]], ...]
 _CELLS = {True: 2**16, False: 2**25}  # The most matched at once, on a CPU and elsewhere.
+_FREE, _ANY_SCALE = (True,) * 6, (1e-3, 1e3)
 _ROWS_WITH_SLOPES = 3  # Refining a hypothesis takes the memory of ranking about this many.
 
 
@@ -64,18 +65,21 @@ class Verdict(NamedTuple):
 
     Attributes:
         ranking: Without their support, so that the verdicts of all schedules compare.
-        measures: (n, k, m) the score; the fit; 1 if the refinement came to rest; and, if the
-            part has an outline, each plane's `Surroundings.busy`.
+        measures: Each (n, k); `confidence.measures` names the first of them.
+        information: (n, k, 6, 6) the curvature of the cost, if there is a camera. It is along
+            the hypotheses' six numbers, or given `rigid`, along its steps.
+        rigid: The poses that the mesh fits, which the hypotheses then stand for.
     """
 
     hypotheses: Hypotheses
     ranking: Tensor
-    measures: Tensor
+    measures: dict[str, Tensor]
+    information: Tensor | None = None
+    rigid: Rigid | None = None
 
-    @property
-    def score(self) -> Tensor:
-        """(n, k)."""
-        return self.measures[..., 0]
+    def columns(self, chosen: Tensor) -> "Verdict":
+        """The `chosen` (n, j) of each frame's."""
+        return each_tensor(partial(taken, columns=chosen), self)
 
 
 Outcome = TypeVar("Outcome", Ranked, Verdict)
@@ -95,8 +99,8 @@ class Pipeline:
         self.judges = [Judge(likelihood, outliers) for likelihood in self.likelihoods]
         self.correlator = None if part.templates is None else Correlator(part)
         self.like = part.levels[0].grid
-        ends = torch.stack([part.charts.low, part.charts.high], dim=1).tolist()
-        self.tilts: Tilts = tuple((tuple(low), tuple(high)) for low, high in ends)
+        self.tilts, self.log_radius = part.charts.tilts(), math.log(part.radius)
+        self.fits_mesh = part.shape is not None and self.traceable and outliers > 0
 
     def pyramid(
         self, images: Tensor, depth: Tensor | None, lens: Atlas | None, scales: tuple[float, ...]
@@ -122,14 +126,15 @@ class Pipeline:
         scene: Scene,
         contrasts: Contrasts | None,
         allowed: Tensor | None,
+        start: Hypotheses | None,
         earlier: Verdict | None,
     ) -> Verdict:
-        """Search the frames at the `allowed` (n, P) places, going on from an `earlier` verdict."""
+        """Search at the `allowed` (n, P) places, from a `start` or an `earlier` verdict."""
         correlation = None
         if self.correlator is not None and contrasts is not None:
             correlation = self.correlator.correlation(scene.pyramid, contrasts, schedule, allowed)
         propose = partial(self._proposals, schedule, limits, scene, correlation)
-        held, (*stages, last) = None if earlier is None else earlier.hypotheses, schedule.stages
+        held, (*stages, last) = start if earlier is None else earlier.hypotheses, schedule.stages
         for stage in stages:
             held = self._stage(self._ranked, stage, limits, scene, propose(stage, held)).hypotheses
         verdict = self._stage(self._verdict, last, limits, scene, propose(last, held))
@@ -253,12 +258,22 @@ class Pipeline:
             ranking = confidence.ranking_score(judge, match, evidence, hypotheses, scene)
         else:
             ranking = likelihood.log_likelihood(match)
-        measures = torch.stack(
-            [confidence.score(judge, evidence) * valid, evidence.fit, settled], dim=2
-        )
-        if match.around.busy is not None:
-            measures = torch.cat([measures, match.around.busy.flatten(2)], dim=2)
-        return Verdict(hypotheses, _masked(ranking, valid), measures)
+        measures = confidence.measures(judge, match, evidence, scene) | {"settled": settled}
+        information = None
+        if scene.lens is not None:
+            sloped = match if match.around.site.nudges else likelihood.lay(scene, hypotheses, _FREE)
+            information = likelihood.linearize(sloped).system[..., 1:]
+        return Verdict(hypotheses, _masked(ranking, valid), measures, information)
+
+    def measured(
+        self, limits: Limits, scene: Scene, hypotheses: Hypotheses
+    ) -> tuple[Hypotheses, dict[str, Tensor]]:
+        """The `hypotheses`, invalid if their roll is; and the measures of the nearest tilt taught."""
+        ends = constants.constant(hypotheses.pose, _ends, self.tilts, _ANY_SCALE)
+        within = hypotheses.pose.clamp(*ends[hypotheses.chart].unbind(dim=-2))
+        judge, match = self.judges[-1], self.likelihoods[-1].lay(scene, hypotheses.at(within))
+        measures = confidence.measures(judge, match, judge(match), scene)
+        return hypotheses._replace(valid=self._valid(limits, hypotheses)), measures
 
 
 def _masked(ranking: Tensor, valid: Tensor) -> Tensor:

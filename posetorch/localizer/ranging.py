@@ -17,18 +17,26 @@ _LEAST_MEASURED = 0.1  # Of those cells; fewer could all be strays.
 
 
 def relative_depth(
-    depth: Tensor, pose: Tensor, grid: Tensor, placement: Placement, camera: Camera
+    depth: Tensor,
+    pose: Tensor,
+    grid: Tensor,
+    placement: Placement,
+    camera: Camera,
+    corners: Tensor | float = 0.0,
 ) -> Tensor:
     """(n, k, M): how many mm the surface at each cell is behind the pivot, along its ray.
 
     The pivot is where the apparent size of `pose` (n, k, 6) puts it. Cells without depth
-    are NaN.
+    are NaN. `corners` (n, 1, 1, 2) are where `depth` starts in its frames.
     """
     warp = perspective.stretch(camera, pose[..., :2])[0]
     pixels = (sampling.affine(pose, warp) @ homogeneous(grid)).mT
     size = constants.like(pixels, *depth.shape[:0:-1])
     z = functional.grid_sample(
-        depth.to(pixels)[:, None], (2 * pixels + 1) / size - 1, "nearest", align_corners=False
+        depth.to(pixels)[:, None],
+        (2 * (pixels - corners) + 1) / size - 1,
+        "nearest",
+        align_corners=False,
     )
     z, _ = measured(z[:, 0], "sensor")
     pivot = placement.point(pose, camera)[:, :, None]

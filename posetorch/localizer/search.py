@@ -3,19 +3,25 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from posetorch.core.graphs import Graphs, each_tensor
-from posetorch.data.frames import Frames
+from posetorch.core.constants import uploaded
+from posetorch.core.graphs import Graphs, each_tensor, fetched
+from posetorch.data.frames import Frames, to_float
+from posetorch.features.channels import measured
 from posetorch.geometry.camera import Camera
-from posetorch.localizer import windows
+from posetorch.localizer import instances, metric, sizes, windows
 from posetorch.localizer.hypotheses import Hypotheses
-from posetorch.localizer.instances import Instances
+from posetorch.localizer.outcome import Outcome
 from posetorch.localizer.pipeline import Limits, Pipeline, Verdict
 from posetorch.localizer.propose.correlation import Contrasts, places
+from posetorch.localizer.rank import confidence
+from posetorch.localizer.refine.sight import Sight
 from posetorch.localizer.scene import Scene, lens_atlas
 from posetorch.localizer.tuning import Schedule
 from posetorch.localizer.windows import Form, Window
@@ -25,16 +31,30 @@ _BATCH_BYTES = {True: windows.WINDOW_BYTES, False: 2**32}  # On a CPU, and elsew
 _USUAL_STARTS = 32  # The `starts` that leaves the schedules as they are written.
 
 
-class _Batch(NamedTuple):
-    """Windows of one form, as a pipeline takes them."""
+class Batch(NamedTuple):
+    """Windows of one form, as a pipeline takes them.
+
+    Attributes:
+        sight: Their pixels, if there is a camera.
+    """
 
     scene: Scene
     contrasts: Contrasts | None
     allowed: Tensor | None
+    start: Hypotheses | None
+    sight: Sight | None
 
 
-def _uploaded(values: Sequence[Any], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    return torch.tensor(values, dtype=dtype or like.dtype).to(like.device, non_blocking=True)
+class Finding(NamedTuple):
+    """A scored verdict on some windows, on the host and in their frames' pixels.
+
+    Attributes:
+        alphas: `instances.alphas`, if they were asked for.
+    """
+
+    windows: list[Window]
+    verdict: Verdict
+    alphas: Tensor | None
 
 
 @dataclass
@@ -45,187 +65,257 @@ class Search:
         scales: The rungs of the ladder that serve the `limits`.
         starts: As `Localizer` takes it.
         graphs: Given these, the pipeline runs compiled.
+        covering: Whether findings tell which cells they cover.
     """
 
-    pipeline: Pipeline
+    outcome: Outcome
     frames: Frames
     camera: Camera | None
     limits: Limits
     scales: tuple[float, ...]
-    starts: int | None
+    starts: float | None
     graphs: Graphs | None
+    covering: bool = False
 
-    def best(self, boxes: Tensor | None) -> tuple[Hypotheses, Tensor]:
-        """Each frame's best hypothesis (n, 1) and its score, within its box if it has one."""
-        searched: list[Window] = []
-        verdicts = []
-        for some in self.windows(boxes):
-            searched += some
-            verdicts.append(self._in_frames(self.settle(self.observe(some)), some))
-        verdict = (
-            verdicts[0] if len(verdicts) == 1 else each_tensor(lambda *f: torch.cat(f), *verdicts)
+    @property
+    def pipeline(self) -> Pipeline:
+        """The components."""
+        return self.outcome.pipeline
+
+    @property
+    def meshed(self) -> bool:
+        """Whether poses are refined against the mesh."""
+        return self.camera is not None and self.pipeline.fits_mesh
+
+    @property
+    def _ranged(self) -> bool:
+        """Whether a sensor's depth is used, which tells the size at each place."""
+        senses = (
+            self.frames.depth is not None
+            and self.pipeline.part.levels[0].relative_depth is not None
         )
-        if [window.frame for window in searched] != list(range(len(self.frames))):
-            owners = _uploaded([window.frame for window in searched], verdict.score, torch.int64)
-            own = owners == torch.arange(len(self.frames), device=owners.device)[:, None]
-            rows = verdict.ranking[:, 0].nan_to_num().where(own, -torch.inf).argmax(dim=1)
-            verdict = each_tensor(lambda field: field[rows], verdict)
-        return verdict.hypotheses, verdict.score
+        return senses and self.camera is not None
 
-    def instances(self, least: float) -> list[Instances]:
-        """What each frame has. A window gets rounds until one finds nothing that scores `least`."""
-        part = self.pipeline.part
-        found = [Instances(part, max(least, part.tuning.ranking.hopeful)) for _ in self.frames.rows]
-        for some in self.windows(None):
-            batch = self.observe(some)
-            spots = places(batch.scene.pyramid)[:, :2]
-            allowed = torch.ones(len(some), len(spots), dtype=torch.bool, device=spots.device)
-            rows = list(range(len(some)))
-            while rows:
-                verdict = self.run(part.tuning.instances, batch._replace(allowed=allowed), rows)
-                pose = verdict.hypotheses.pose
-                away = torch.cdist(
-                    pose[..., :2], spots[None], compute_mode="donot_use_mm_for_euclid_dist"
-                )
-                near = away < part.tuning.ranking.claimed * part.radius * pose[..., 5:].exp()
-                taken = (near & (verdict.score >= found[0].least)[..., None]).any(dim=1)
-                allowed[_uploaded(rows, allowed, torch.int64)] &= ~taken
-                verdict = self._in_frames(verdict, [some[row] for row in rows])
-                each = zip(rows, Instances.candidates(part, verdict), strict=True)
-                rows = [row for row, candidates in each if found[some[row].frame].add(candidates)]
+    def bands(self) -> list[tuple[float, ...]]:
+        """The runs of rungs to search in turn."""
+        scales, depth = self.scales, self.frames.depth
+        if self._ranged and self.pipeline.part.reach and self.camera and depth is not None:
+            scales = sizes.with_depth_for(self.pipeline.part, self.camera, scales, depth)
+        return sizes.bands(scales)
+
+    def findings(self, boxes: Tensor | None = None) -> list[Finding]:
+        """All that a search for one instance comes to in each frame, or in its box."""
+        rows, found = list(range(len(self.frames))), []
+        for scales in self.bands() if boxes is None else [self.scales]:
+            for some in self.windows(rows, scales, boxes):
+                found += self._settle(self.observe(some), some)
+            sure = {w.frame for finding in found for w in self._sure(finding)}
+            rows = [row for row in rows if row not in sure]
+        return found
+
+    def refined(self, rows: Sequence[int], starts: Tensor, schedule: Schedule) -> list[Finding]:
+        """What comes of the pivot's poses `starts` (m, 6), in those `rows` of the frames."""
+        part, pairs = self.pipeline.part, enumerate(zip(rows, starts.tolist(), strict=True))
+        wanted = [windows.around_pose(part, row, self.frames.size, i, s) for i, (row, s) in pairs]
+        found = []
+        for some in windows.batched(part, wanted, _BATCH_BYTES[self.frames.images.is_cpu]):
+            found.append(self.attempt(schedule, self.observe(some), some))
         return found
 
     def log_likelihood(self, poses: Tensor) -> Tensor:
         """(n, k) at the pivot's `poses` (n, k, 6), with true angles, on the finest level."""
-        pipeline, frames, logs = (
-            self.pipeline,
-            self.frames,
-            poses.detach()[..., 5].flatten().tolist(),
-        )
+        pipeline, frames = self.pipeline, self.frames
+        logs = poses.detach()[..., 5].flatten().tolist()
         scales = {min(self.scales, key=lambda scale: abs(math.log(scale) - log)) for log in logs}
         lens = lens_atlas(self.camera, frames.size, [(0, 0)] * len(frames), poses)
-        scene = Scene(
-            pipeline.pyramid(frames.images, frames.depth, lens, tuple(sorted(scales))), lens
-        )
+        pyramid = pipeline.pyramid(frames.images, frames.depth, lens, tuple(sorted(scales)))
         likelihood = pipeline.likelihoods[-1]
-        match = likelihood.lay(scene, pipeline.part.hypotheses(poses))
+        match = likelihood.lay(Scene(pyramid, lens), pipeline.part.hypotheses(poses))
         value = likelihood.log_likelihood(match)
         if not likelihood.robust:
             return value
-        usual = pipeline.judges[-1].background.usual(scene.pyramid.levels[-1])
-        return value - usual[:, None] * match.around.seen.sum(dim=(2, 3, 4)) / len(
-            likelihood.planes
-        )
+        usual = pipeline.judges[-1].background.usual(pyramid.levels[-1])
+        cells = match.around.seen.sum(dim=(2, 3, 4)) / len(likelihood.planes)
+        return value - usual[:, None] * cells
 
     def _call(self, function: Callable[..., T], *arguments: Any) -> T:
         if self.graphs is None or not self.pipeline.traceable:
             return function(*arguments)
         return self.graphs(function, *arguments)
 
-    def windows(self, boxes: Tensor | None) -> Iterator[list[Window]]:
-        part, form = self.pipeline.part, Form(self.frames.size, self.scales)
-        wanted = [Window(row, (0, 0), form) for row in range(len(self.frames))]
+    def windows(
+        self, rows: Sequence[int], scales: tuple[float, ...], boxes: Tensor | None = None
+    ) -> Iterator[list[Window]]:
+        """Batches of the windows that cover those `rows` of the frames, or their `boxes`."""
+        part, form = self.pipeline.part, Form(self.frames.size, scales)
+        wanted = [Window(row, (0, 0), form) for row in rows]
         if boxes is not None:
-            wanted = [
-                windows.around_box(part, *pair) for pair in zip(wanted, boxes.tolist(), strict=True)
-            ]
+            wanted = [windows.around_box(part, w, boxes[w.frame].tolist()) for w in wanted]
         pieces = [piece for window in wanted for piece in windows.within_memory(part, window)]
         return windows.batched(part, pieces, _BATCH_BYTES[self.frames.images.is_cpu])
 
-    def observe(self, some: list[Window]) -> _Batch:
-        form, like, corners = some[0].form, self.pipeline.like, [window.corner for window in some]
+    def observe(self, some: list[Window]) -> Batch:
+        """Cut `some` windows out, and compute their features."""
+        pipeline, frames, (first, *_) = self.pipeline, self.frames, some
+        form, like, corners = first.form, pipeline.like, [window.corner for window in some]
 
         def cut(planes: Tensor) -> Tensor:
-            if form.size == self.frames.size and [w.frame for w in some] == list(
-                range(len(planes))
-            ):
+            if form.size == frames.size and [w.frame for w in some] == list(range(len(planes))):
                 return planes
             (rows, columns), pairs = form.size, zip(some, corners, strict=True)
             return torch.stack(
                 [planes[w.frame, ..., y : y + rows, x : x + columns] for w, (x, y) in pairs]
             )
 
-        depth = self.frames.depth if self.pipeline.part.extractor.senses else None
+        images, senses = cut(frames.images), pipeline.part.extractor.senses
+        depth = cut(frames.depth) if frames.depth is not None and (senses or self._ranged) else None
+        sight = start = allowed = None
+        if self.camera is not None:
+            images, z = to_float(images, like.dtype), None
+            if depth is not None and self._ranged:
+                z = measured(depth.to(like), "sensor")[0][:, None]
+            sight = Sight(images, z, uploaded(corners, like), self.camera)
         lens = lens_atlas(self.camera, form.size, corners, like)
-        given = (cut(self.frames.images), None if depth is None else cut(depth), lens, form.scales)
-        pyramid, contrasts = self._call(self.pipeline.observe, *given)
-        if some[0].box is None:
-            return _Batch(Scene(pyramid, lens), contrasts, None)
-        boxes = _uploaded([w.box for w in some], like) - _uploaded([2 * c for c in corners], like)
-        scene = Scene(pyramid, lens, boxes, form.reach)
-        away = (places(pyramid)[:, :2] - scene.middles()[:, None]).abs().amax(dim=2)
-        return _Batch(scene, contrasts, away <= form.reach)
-
-    def run(
-        self,
-        schedule: Schedule,
-        batch: _Batch,
-        rows: list[int] | None = None,
-        earlier: Verdict | None = None,
-    ) -> Verdict:
-        """One schedule on some `rows` of a `batch`, by default all."""
-        count = len(batch.scene.pyramid.levels[0].samples)
-        given = (batch, earlier)
-        if rows is not None and len(rows) < count:
-            # Repeating a row up to a power of 2 leaves few shapes to compile.
-            padded = min(count, 2 ** math.ceil(math.log2(len(rows)))) if self.graphs else len(rows)
-            index = _uploaded(
-                rows + rows[:1] * (padded - len(rows)), self.pipeline.like, torch.int64
+        given = (images, depth if senses else None, lens, form.scales)
+        if first.start is not None:
+            poses = uploaded([w.start for w in some], like)
+            start = pipeline.part.hypotheses((poses - _shifts(some, like))[:, None])
+            return Batch(
+                Scene(self._call(pipeline.pyramid, *given), lens), None, None, start, sight
             )
-            given = each_tensor(lambda tensor: tensor[index], given)
-        if self.starts is not None and schedule.whitened:
-            schedule = schedule.widened(self.starts / _USUAL_STARTS)
-        verdict = self._call(self.pipeline.run, schedule, self.limits, *given[0], given[1])
-        if rows is None or len(rows) == len(verdict.score):
-            return verdict
+        pyramid, contrasts = self._call(pipeline.observe, *given)
+        scene = Scene(pyramid, lens)
+        if first.box is not None:
+            boxes = uploaded([w.box for w in some], like) - uploaded([2 * c for c in corners], like)
+            scene = Scene(pyramid, lens, boxes, form.reach)
+            away = (places(pyramid)[:, :2] - scene.middles()[:, None]).abs().amax(dim=2)
+            allowed = away <= form.reach
+        elif sight is not None and sight.depth is not None and contrasts is not None:
+            allowed = sizes.allowed_by_depth(pipeline.part, sight.camera, pyramid, sight.depth)
+        return Batch(scene, contrasts, allowed, None, sight)
+
+    def _on_rows(
+        self, work: Callable[..., Verdict], rows: list[int] | None, *given: Any
+    ) -> Verdict:
+        """`work(*given)` on some `rows` of a batch, which is the first of them; by default all."""
+        count = len(given[0].scene.pyramid.levels[0].samples)
+        if rows is None or len(rows) == count:
+            return work(*given)
+        # Repeating a row up to a power of 2 leaves few shapes to compile.
+        padded = min(count, 2 ** math.ceil(math.log2(len(rows)))) if self.graphs else len(rows)
+        index = uploaded(rows + rows[:1] * (padded - len(rows)), self.pipeline.like, torch.int64)
+        verdict = work(*each_tensor(lambda tensor: tensor[index], given))
         return each_tensor(lambda tensor: tensor[: len(rows)], verdict)
 
-    def settle(self, batch: _Batch) -> Verdict:
+    def _run(self, schedule: Schedule, batch: Batch, earlier: Verdict | None = None) -> Verdict:
+        if self.starts is not None and schedule.whitened:
+            schedule = schedule.widened(self.starts / _USUAL_STARTS)
+        return self._call(self.pipeline.run, schedule, self.limits, *batch[:4], earlier)
+
+    def _placed(self, schedule: Schedule, batch: Batch, verdict: Verdict | None = None) -> Verdict:
+        """The metric stage on a `verdict`, by default that of the `schedule`."""
+        verdict = verdict or self._run(schedule, batch)
+        if batch.sight is None:
+            return verdict
+        if not self.meshed:
+            return metric.ranged(self.pipeline, batch.sight, verdict)
+        given = (schedule, self.limits, batch.scene, batch.sight, verdict)
+        return self._call(metric.meshed, self.pipeline, *given)
+
+    def attempt(
+        self,
+        schedule: Schedule,
+        batch: Batch,
+        some: list[Window],
+        rows: list[int] | None = None,
+        verdict: Verdict | None = None,
+    ) -> Finding:
+        """Run a `schedule` to its end on `rows` of a `batch` of `some` windows.
+
+        Given its `verdict`, only the metric stage is left to do.
+        """
+        verdict = self._on_rows(partial(self._placed, schedule), rows, batch, verdict)
+        some = some if rows is None else [some[row] for row in rows]
+        alphas = instances.alphas(self.pipeline.part, verdict.hypotheses) if self.covering else None
+        verdict, alphas = fetched((verdict, alphas))
+        if any(any(window.corner) for window in some):
+            pose = verdict.hypotheses.pose
+            moved = verdict.hypotheses.at(pose + _shifts(some, pose)[:, None])
+            verdict = verdict._replace(hypotheses=moved)
+        return Finding(some, self.outcome.scored(verdict, self.limits, self.camera), alphas)
+
+    def _sure(self, finding: Finding) -> list[Window]:
+        scores = finding.verdict.measures["score"].amax(dim=1).tolist()
+        sure = self.pipeline.part.tuning.confidence.sure
+        return [w for w, score in zip(finding.windows, scores, strict=True) if score >= sure]
+
+    def _settle(self, batch: Batch, some: list[Window]) -> list[Finding]:
         """A cheap schedule on every window, then a longer one on all that it leaves in doubt."""
         tuning = self.pipeline.part.tuning
         if batch.contrasts is None:
-            return self.run(tuning.grid, batch)
+            return [self.attempt(tuning.grid, batch, some)]
         if batch.scene.boxes is not None:
-            return self.run(tuning.boxed, batch)
-        verdict = self.run(
-            tuning.quick if self.pipeline.part.extractor.senses else tuning.quick_flat, batch
-        )
-        longer = [self._longer(*row) for row in verdict.measures[:, 0].tolist()]
-        for schedule in (tuning.close, tuning.thorough, tuning.scaled):
+            return [self.attempt(tuning.meshed_boxed if self.meshed else tuning.boxed, batch, some)]
+        quick = tuning.quick if self.pipeline.part.extractor.senses else tuning.quick_flat
+        verdict = self._run(quick, batch)
+        longer = self._longer(verdict, len(batch.scene.pyramid.scales) > 1)
+        for schedule in (
+            (tuning.close,) if self.meshed else (tuning.close, tuning.thorough, tuning.scaled)
+        ):
             if rows := [row for row, wanted in enumerate(longer) if wanted is schedule]:
-                verdict = _with_rows(verdict, rows, self.run(schedule, batch, rows, verdict))
-        return verdict
+                newer = self._on_rows(partial(self._run, schedule), rows, batch, verdict)
+                verdict = _with_rows(verdict, rows, newer)
+        if not self.meshed:
+            return [self.attempt(quick, batch, some, None, verdict)]
+        rows = [row for row, wanted in enumerate(longer) if wanted in (None, tuning.close)]
+        found = [self.attempt(quick, batch, some, rows, verdict)] if rows else []
+        sure = self._sure(found[0]) if found else []
+        if rows := [row for row, window in enumerate(some) if window not in sure]:
+            found.append(self.attempt(tuning.meshed, batch, some, rows))
+        return found
 
-    def _longer(self, score: float, fit: float, settled: float, *busy: float) -> Schedule | None:
-        """The schedule that a quick verdict with these measures leaves to do."""
-        tuning, likelihood = self.pipeline.part.tuning, self.pipeline.likelihoods[-1]
-        least, calm = tuning.ranking.plain
-        # A sensor's noise on the wall is no clutter.
-        ring = [
-            total for total, plane in zip(busy, likelihood.planes, strict=False) if not plane.sensed
-        ]
-        plain = (
-            score >= least and max(ring, default=math.inf) < calm * likelihood.level.ring.shape[1]
-        )
-        certain = score > 0 and fit >= tuning.ranking.certain
-        if not (plain or certain):
-            return tuning.scaled if len(self.scales) > 1 else tuning.thorough
-        directed = any(plane.spin for plane in likelihood.planes)  # Colours fit false tilts too.
-        return None if certain and settled and directed else tuning.close
+    def _longer(self, verdict: Verdict, scaled: bool) -> list[Schedule | None]:
+        """The schedule that a quick `verdict` leaves to do on each window."""
+        tuning, judge = self.pipeline.part.tuning, self.pipeline.judges[-1]
+        measures, ranking = fetched((verdict.measures, verdict.ranking))
+        agreement, (least, calm) = confidence.agreement(judge, measures), tuning.ranking.plain
+        ring = measures.get("ring", agreement + math.inf)
+        directed = any(plane.spin for plane in judge.planes)  # Colours fit false tilts too.
 
-    @staticmethod
-    def _in_frames(verdict: Verdict, some: list[Window]) -> Verdict:
-        """From the pixels of `some` windows to those of their frames."""
-        if not any(any(window.corner) for window in some):
-            return verdict
-        pose = verdict.hypotheses.pose
-        corners = _uploaded([(*window.corner, 0, 0, 0, 0) for window in some], pose)
-        return verdict._replace(hypotheses=verdict.hypotheses.at(pose + corners[:, None]))
+        def choice(rank: float, agrees: float, fit: float, busy: float, settled: float) -> Any:
+            plain, certain = agrees >= least and busy < calm, fit >= tuning.ranking.certain
+            if rank == -math.inf or not (plain or certain):
+                return tuning.scaled if scaled else tuning.thorough
+            return None if certain and settled and directed else tuning.close
+
+        columns = (ranking, agreement, measures["fit"], ring, measures["settled"])
+        return [choice(*row) for row in torch.cat(columns, dim=1).tolist()]
+
+
+def _shifts(some: list[Window], like: Tensor) -> Tensor:
+    """(n, 6) from a pose in each window's pixels to one in its frame's."""
+    return functional.pad(uploaded([window.corner for window in some], like), (0, 4))
 
 
 def _with_rows(verdict: Verdict, rows: list[int], newer: Verdict) -> Verdict:
     """`verdict` with its `rows` replaced."""
-    if len(rows) == len(verdict.score):
+    if len(rows) == len(verdict.ranking):
         return newer
-    index = _uploaded(rows, verdict.score, torch.int64)
+    index = uploaded(rows, verdict.ranking, torch.int64)
     return each_tensor(lambda old, new: old.index_copy(0, index, new), verdict, newer)
+
+
+def winners(found: Sequence[Finding], key: Callable[[Window], int]) -> Verdict:
+    """(m, 1) the best hypothesis among the windows of each `key`, in the keys' order."""
+    leaders = []
+    for verdict in (finding.verdict for finding in found):
+        best = verdict.ranking.nan_to_num(-math.inf).argmax(dim=1, keepdim=True)
+        leaders.append(verdict if verdict.hypotheses.width == 1 else verdict.columns(best))
+    verdict = leaders[0] if len(found) == 1 else each_tensor(lambda *f: torch.cat(f), *leaders)
+    keys = [key(window) for finding in found for window in finding.windows]
+    if keys == list(range(len(keys))):
+        return verdict
+    rankings = verdict.ranking[:, 0].nan_to_num(-math.inf).tolist()
+    chosen = {keys[row]: row for row in sorted(range(len(keys)), key=rankings.__getitem__)}
+    rows = torch.tensor([chosen[own] for own in sorted(chosen)])
+    return each_tensor(lambda field: field[rows], verdict)

@@ -3,8 +3,10 @@
 Variances are in units of each plane's noise, and lengths in cells unless they say otherwise.
 """
 
+import json
 import math
 from dataclasses import dataclass, field, replace
+from importlib.resources import files
 
 from posetorch.core.records import Record
 
@@ -59,14 +61,15 @@ class Fitting(Record, kind="tuning.fitting"):
     judged: float = 0.018  # The step of the measures: a mesh may be this far off the real part.
     least_step: float = 0.7  # Pixels: finer samples would only repeat their neighbours.
     noise: float = 0.03  # A step in colour that is no edge, as a share of the mean brightness.
-    stray: float = 0.5  # An edge counts from this share of the mean strength along its line.
+    stray: float = 1.0  # An edge counts from this share of the mean strength along its line.
     region: float = 0.5  # The log odds of a sample whose colour is on the right side.
     rare: float = 0.002  # Colours with a smaller share of the samples say little.
-    capture: float = 4.0  # Steps: the deviation of an edge from where the pose has it.
-    width: float = 2.0  # Steps: that of one blurred edge.
+    capture: float = 3.0  # Steps: the deviation of an edge from where the pose has it.
+    width: float = 1.4  # Steps: that of one blurred edge.
     crease_width: float = 1.0  # The same within the outline, where edges lie closer.
-    crease_weight: float = 1.0  # Of a point there, which the light may not show.
-    scatter: float = 1.0  # Steps: from here, an edge's residual is taken for an outlier.
+    # An edge's residual is an outlier from a step away; in rounds coarser than this, from further.
+    converged: float = 0.012
+    anchor: float = 0.5  # The share of the turn so far that the prior draws back.
     hiding: float = 0.25  # Radii: something this much nearer hides an edge.
     few: float = 16.0  # Points: a measure from fewer is drawn towards 0.
     depth_noise: float = 0.001  # Of the distance.
@@ -74,9 +77,13 @@ class Fitting(Record, kind="tuning.fitting"):
     depth_weight: float = 1.0  # Of a surface point, beside an edge point.
     agreeing: float = 1.5  # Deviations within which depth bears a pose out.
     contradiction: float = 0.3  # Depth this far off the apparent size, in log, is another thing's.
+    # Errors along an outline are not independent, so the covariance is this many times wider;
+    # and no mesh is drawn truer than this many pixels.
+    correlated: float = 1.0
+    bias: float = 0.15
     # The deviations of one round's step: in degrees; in radii aside and away; and that of all
     # the offset between depth and colour.
-    prior: tuple[float, float, float, float] = (2.0, 0.1, 0.3, 0.02)
+    prior: tuple[float, float, float, float] = (1.5, 0.05, 0.15, 0.02)
 
 
 @dataclass(frozen=True)
@@ -120,8 +127,33 @@ class Ranking(Record, kind="tuning.ranking"):
     certain: float = 0.9  # A pose that fits this well is not searched for elsewhere.
     # Only other angles are tried for one that scores this, where its ring deviates less than that.
     plain: tuple[float, float] = (0.8, 2.0)
-    claimed: float = 0.45  # Radii around an instance in which `detect` proposes no other.
+    claimed: float = 0.45  # Of a cell: a frame's detail is erased where instances cover this much.
     hopeful: float = 0.4  # `detect` looks again after an instance that scores this.
+
+
+def _fitted(name: str) -> dict[str, float]:
+    return json.loads(files("posetorch.localizer").joinpath("confidence.json").read_bytes())[name]
+
+
+@dataclass(frozen=True)
+class Confidence(Record, kind="tuning.confidence"):
+    """Of the probability that a pose is right. `experiments/confidence.py` fits the weights.
+
+    Attributes:
+        appearance, mesh: The log odds for a unit of each measure, without a mesh and with one.
+    """
+
+    appearance: dict[str, float] = field(default_factory=lambda: _fitted("appearance"))
+    mesh: dict[str, float] = field(default_factory=lambda: _fitted("mesh"))
+    # Another pose is a rival within this many radii, if it is drawn this many diameters apart.
+    rival: tuple[float, float] = (0.4, 0.2)
+    untaught: float = 1.5  # Log odds against angles that the user did not ask for.
+    at_limit: float = 0.25  # The share of poses held at a limit of the search that are right.
+    tilt_slack: float = 5.0  # Degrees that the mesh may take a pose beyond the tilts taught.
+    disagreeing: float = 0.35  # From this share of depth that is not the part's, it is the cause.
+    sure: float = 0.9  # A frame with this score is searched no further.
+    misaligned: float = 5.0  # Pixels between depth and colour, from which the user is told.
+    correlated: float = 30.0  # Neighbouring cells err together, which widens the covariance.
 
 
 @dataclass(frozen=True)
@@ -166,11 +198,15 @@ class Schedule(Record, kind="tuning.schedule"):
     Attributes:
         places: How many of a frame's places meet every template.
         whitened: Whether what is common in the frame counts for little in the correlation.
+        leaders: Given a mesh, at how many places the best pose is also tried turned over.
+        rounds: Given a mesh, how many of the last `Fitting.rounds` it is fitted in; 0 for all.
     """
 
     stages: tuple[Stage, ...]
     places: int = 0
     whitened: bool = False
+    leaders: int = 1
+    rounds: int = 0
 
     def widened(self, times: float) -> "Schedule":
         """The same, with `times` as many hypotheses in all but its result."""
@@ -237,6 +273,20 @@ _INSTANCES = (
     Stage(-1, 3, keep=8, per_place=1),
     Stage(-1, 3, keep=8),
 )
+# Given a mesh, refining against it takes the place of the last steps, and decides among more.
+_MESHED = (
+    Stage(0, keep=10, per_place=1, peaks=128),
+    Stage(0, keep=24, per_place=6, rotations=16, around=10),
+    Stage(0, 4),
+    Stage(0, keep=8, per_place=3, carried=0.5),
+    Stage(0, 4, rotations=8, around=2, restarts=True),
+    Stage(-1, keep=8, per_place=4),
+    Stage(-1, 3, keep=8),
+)
+_MESHED_BOXED = (*_BOXED[:5], _MESHED[-1])
+_MESHED_INSTANCES = (*_INSTANCES[:4], Stage(-1, 3, keep=16))
+_GIVEN = (Stage(0, 6), Stage(-1, 4, keep=1))
+_FOLLOWED = (Stage(0, 3), Stage(-1, 2, keep=1))
 _GRID = (Stage(0, 8, nodes=True), Stage(-1, 8, keep=1))
 
 
@@ -253,12 +303,16 @@ class Tuning(Record, kind="tuning"):
         boxed: For a frame with a box.
         instances: One round of `detect`.
         grid: The paper's search.
+        meshed, meshed_boxed, meshed_instances: For `scaled`, `boxed` and `instances`, given a mesh.
+        given: For a rough pose.
+        followed: For the pose that a tracker expects.
     """
 
     proposing: Proposing = field(default_factory=Proposing)
     refining: Refining = field(default_factory=Refining)
     fitting: Fitting = field(default_factory=Fitting)
     ranking: Ranking = field(default_factory=Ranking)
+    confidence: Confidence = field(default_factory=Confidence)
     quick: Schedule = Schedule(_QUICK, places=16)
     quick_flat: Schedule = Schedule(_QUICK_FLAT, places=16)
     close: Schedule = Schedule(_CLOSE)
@@ -267,3 +321,8 @@ class Tuning(Record, kind="tuning"):
     boxed: Schedule = Schedule(_BOXED, places=512, whitened=True)
     instances: Schedule = Schedule(_INSTANCES, places=4096, whitened=True)
     grid: Schedule = Schedule(_GRID)
+    meshed: Schedule = Schedule(_MESHED, places=4096, whitened=True)
+    meshed_boxed: Schedule = Schedule(_MESHED_BOXED, places=512, whitened=True)
+    meshed_instances: Schedule = Schedule(_MESHED_INSTANCES, places=4096, whitened=True, leaders=6)
+    given: Schedule = Schedule(_GIVEN, leaders=0)
+    followed: Schedule = Schedule(_FOLLOWED, leaders=0, rounds=2)

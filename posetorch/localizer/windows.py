@@ -14,6 +14,7 @@ WINDOW_BYTES = 2**30  # The most that one window may take; it is the same on eve
 _COPIES = 3  # Of a window's planes or responses that are alive at once, with their padding.
 _WORKSPACE = 6  # Copies of one layer's planes while it is computed.
 _MARGIN_CELLS = 4.5  # Coarse cells beyond the part that its ring and the blurs reach.
+_POSE_MARGIN = 1.2  # Radii: a part between two rungs, or off the axis, is drawn larger.
 _BOX_MARGIN = 0.6  # Of a box's side, each way: the backdrop, and a fair sample of the clutter.
 _BOX_REACH = 0.25  # Of a box's side: how far the pivot may be from its middle.
 _BOX_FILL = (0.7, 2.6)  # The part's diameter over a box's side: from a loose box to an end view.
@@ -53,12 +54,16 @@ class Window:
         frame: Its row in the batch.
         corner: The x and y of its first pixel there.
         box: The left, top, right and bottom of a box around the part, in the frame's pixels.
+        start: The six numbers of a pose to refine, likewise, with true angles.
+        index: Which of several starts that is.
     """
 
     frame: int
     corner: tuple[int, int]
     form: Form
     box: Box | None = None
+    start: tuple[float, ...] | None = None
+    index: int | None = None
 
 
 def around_box(part: Part, whole: Window, box: Sequence[float]) -> Window:
@@ -72,16 +77,31 @@ def around_box(part: Part, whole: Window, box: Sequence[float]) -> Window:
     scales = tuple(s for s in form.scales if _BOX_FILL[0] < s / fill < _BOX_FILL[1])
     scales = scales or (min(form.scales, key=lambda scale: abs(scale - fill)),)
     across = math.ceil(side + 2 * max(_BOX_MARGIN * side, part.radius * scales[0]))
-    rows, columns = (min(across, limit) for limit in form.size)
-    left = min(max(0, round(x + (width - columns) / 2)), form.size[1] - columns)
-    top = min(max(0, round(y + (height - rows) / 2)), form.size[0] - rows)
+    corner, size = _square(form.size, x + width / 2, y + height / 2, across)
     reach = _BOX_REACH * side + part.levels[0].cell * scales[-1]
-    return Window(
-        whole.frame,
-        (left, top),
-        Form((rows, columns), scales, reach),
-        (x, y, x + width, y + height),
+    return Window(whole.frame, corner, Form(size, scales, reach), (x, y, x + width, y + height))
+
+
+def around_pose(
+    part: Part, frame: int, size: tuple[int, int], index: int, start: Sequence[float]
+) -> Window:
+    """The piece of a `frame` of that `size`, and the one scale, that refining a `start` needs."""
+    scale = rung(math.exp(start[5]))
+    across = math.ceil(
+        2 * scale * (part.radius * _POSE_MARGIN + _MARGIN_CELLS * part.levels[0].cell)
     )
+    corner, own = _square(size, start[0], start[1], across)
+    return Window(frame, corner, Form(own, (scale,)), start=tuple(start), index=index)
+
+
+def _square(
+    size: tuple[int, int], x: float, y: float, across: int
+) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The corner and the size of a square about a pixel, moved and cut to lie within `size`."""
+    rows, columns = (min(across, limit) for limit in size)
+    left = min(max(0, round(x - columns / 2)), size[1] - columns)
+    top = min(max(0, round(y - rows / 2)), size[0] - rows)
+    return (left, top), (rows, columns)
 
 
 def within_memory(part: Part, window: Window) -> list[Window]:

@@ -15,6 +15,7 @@ from posetorch.core.records import Record
 from posetorch.geometry import rotations
 from posetorch.geometry.spans import Span
 
+Tilts = tuple[tuple[tuple[float, ...], tuple[float, ...]], ...]
 _SEAM = 55.0  # The pitch at which a polar chart takes over.
 _OVERLAP = 14.0  # How far past the seam a chart still learns.
 _MARGIN = 3.0  # How far past its training views a chart is trusted.
@@ -53,6 +54,11 @@ class Charts(Record, kind="localizer.charts"):
                 low.append(-high[-1])
         return cls(angles.new_tensor(poles), torch.stack(low), torch.stack(high), yaws)
 
+    def tilts(self) -> Tilts:
+        """`low` and `high` of each chart, on the host."""
+        ends = torch.stack([self.low, self.high], dim=1).tolist()
+        return tuple((tuple(low), tuple(high)) for low, high in ends)
+
     def rotation(self, angles: Tensor, chart: Tensor) -> Tensor:
         """The rotations (..., 3, 3) that `angles` (..., 3) stand for in `chart` (...)."""
         if len(self.poles) == 1:
@@ -78,6 +84,21 @@ class Charts(Record, kind="localizer.charts"):
             near = (self._latitude(angles, index) - _SEAM).abs() < _OVERLAP
             other = (index - home).where(near, other)
         return torch.stack([home, other], dim=1)
+
+    def beyond(self, angles: Tensor, tilts: Tilts) -> Tensor:
+        """How many degrees (...) true `angles` (..., 3) are past the tilts that a search may reach.
+
+        It is negative within them. A tilt that the views did not vary has no limit. `tilts`
+        are the charts' own, which spares a wait for the device.
+        """
+        (low, high), seam = tilts[0], _SEAM + _OVERLAP
+        pitch, yaw = angles[..., 1], self.yaws.unwrap(angles[..., 2])
+        excesses = [torch.full_like(pitch, -90)]
+        if low[0] < high[0]:
+            excesses += [low[0] - pitch] * (low[0] != -seam) + [pitch - high[0]] * (high[0] != seam)
+        if low[1] < high[1]:
+            excesses.append((low[1] - yaw).maximum(yaw - high[1]) * pitch.deg2rad().cos().abs())
+        return torch.stack(excesses).amax(dim=0)
 
     def _turned(self, angles: Tensor, turn: Tensor) -> Tensor:
         rotation = rotations.composed(torch.cat([angles, turn[..., None]], dim=-1), "zxyx")

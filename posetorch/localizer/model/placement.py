@@ -28,7 +28,7 @@ def _packed(poses: Poses) -> Tensor:
 
 
 def _rotation(pose: Tensor) -> Tensor:
-    return rotations.composed(pose[:, 2:5], "zxy")
+    return rotations.composed(pose[..., 2:5], "zxy")
 
 
 @dataclass
@@ -90,6 +90,17 @@ class Placement(Record, kind="localizer.placement"):
         scale = perspective.stretch(camera, pose[:, :2])[1] / point.norm(dim=1)
         return torch.cat([pose[:, :5], (scale / self.pixels_per_mm).log()[:, None]], dim=1)
 
+    def given(self, poses: Poses, camera: Camera | None) -> Tensor:
+        """As `inward`, for a caller's `poses`, whose `matrix` decides if there is a camera."""
+        if camera is not None and poses.matrix is not None:
+            rotation = poses.matrix[:, :3, :3] @ perspective.upright(self.up).to(poses.matrix).T
+            poses = perspective.apparent(rotation, poses.matrix[:, :3, 3], camera)
+        elif poses.x is None or poses.y is None:
+            raise InputError(
+                f"poses: expected x and y, or with a camera a matrix; got {list(poses.columns)}"
+            )
+        return self.inward(poses, None if poses.z is None else camera)
+
     @staticmethod
     def _shifted(pose: Tensor, offset: Tensor) -> Tensor:
         shift = (_rotation(pose) @ offset.to(pose))[:, :2] * pose[:, 5:].exp()
@@ -102,16 +113,30 @@ class Placement(Record, kind="localizer.placement"):
         distance = power / (self.pixels_per_mm * pose[..., 5].exp())
         return functional.normalize(camera.rays(pose[..., :2]), dim=-1) * distance[..., None]
 
+    def rigid(self, pose: Tensor, camera: Camera) -> tuple[Tensor, Tensor]:
+        """The upright part's rotation (..., 3, 3) and its `point`, from `pose` (..., 6)."""
+        point = self.point(pose, camera)
+        return perspective.facing(point) @ _rotation(pose), point
+
+    def apparent(self, rotation: Tensor, point: Tensor, camera: Camera) -> Tensor:
+        """Undo `rigid`."""
+        assert self.pixels_per_mm is not None
+        pitch, yaw, roll = rotations.to_angles(perspective.facing(point).mT @ rotation)
+        pixel = camera.project(point)
+        scale = perspective.stretch(camera, pixel)[1] / (self.pixels_per_mm * point.norm(dim=-1))
+        return torch.cat([pixel, torch.stack([roll, pitch, yaw, scale.log()], dim=-1)], dim=-1)
+
     def outward(self, pose: Tensor) -> Poses:
         """Undo `inward` without a camera."""
         pose = pose if self.pivot is None else self._shifted(pose, -self.pivot)
         x, y, roll, pitch, yaw, log_scale = pose.unbind(dim=1)
         return Poses(x=x, y=y, roll=roll, pitch=pitch, yaw=yaw, scale=log_scale.exp())
 
-    def outward_metric(self, pose: Tensor, point: Tensor, camera: Camera) -> Poses:
-        """Undo `inward` for a pivot at `point` (N, 3), and add the mesh's transform."""
+    def outward_metric(
+        self, pose: Tensor, rotation: Tensor, point: Tensor, camera: Camera
+    ) -> Poses:
+        """Undo `inward` for a part that is at `rigid`'s pair, and add the mesh's transform."""
         assert self.pixels_per_mm is not None
-        rotation = perspective.facing(point) @ _rotation(pose)
         poses = self.outward(pose).replace(z=point[:, 2])
         if self.pivot is not None:
             point = point - rotation @ self.pivot / self.pixels_per_mm

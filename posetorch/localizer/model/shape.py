@@ -34,6 +34,8 @@ class Shape(Record, kind="localizer.shape"):
         mesh: In the file's own frame, with at most `MOST_FACES`.
         to_mesh: (4, 4) from the points' frame to the mesh's.
         symmetries: (S, 4, 4) in the points' frame.
+        flips: (4, 4, 4) likewise: half turns about its principal axes, and a reflection in the
+            plane that it is flattest along.
         radius: In mm.
         directions: (V, 3) from each view's eye to the pivot.
         edges: (V, E, 6) points on the outline and on creases, and their tangents. A tangent's
@@ -47,6 +49,7 @@ class Shape(Record, kind="localizer.shape"):
     mesh: Mesh
     to_mesh: Tensor
     symmetries: Tensor
+    flips: Tensor
     radius: float
     directions: Tensor
     edges: Tensor
@@ -63,7 +66,7 @@ class Shape(Record, kind="localizer.shape"):
 def make_shape(mesh: Mesh, up: str, pivot: Tensor, distance: float | None) -> Shape:
     """The shape of a `mesh`, about its `pivot` (3,) in mm, as seen from about `distance`."""
     upright, kept = perspective.upright(up), simplified(mesh, MOST_FACES)
-    kept = Mesh(kept.vertices, kept.faces, kept.colors, kept.closed, painted=kept.painted)
+    kept = Mesh(kept.vertices, kept.faces, kept.colors, kept.closed, kept.painted)  # No texture.
     solid = kept.moved(-pivot, upright)
     radius = float(solid.vertices[solid.faces].norm(dim=2).max())
     away = 20 * radius if distance is None else max(distance, 1.5 * radius)
@@ -81,6 +84,7 @@ def make_shape(mesh: Mesh, up: str, pivot: Tensor, distance: float | None) -> Sh
         kept,
         perspective.transform(upright.T, pivot @ upright),
         find_symmetries(solid),
+        _flips(surface[:, :3]),
         radius,
         turns[:, 2],
         points,
@@ -89,6 +93,14 @@ def make_shape(mesh: Mesh, up: str, pivot: Tensor, distance: float | None) -> Sh
         surface,
         facing,
     )
+
+
+def _flips(points: Tensor) -> Tensor:
+    axes = torch.linalg.eigh(points.T.cov()).eigenvectors
+    middle = axes @ sum((points @ axes).aminmax(dim=0)) / 2
+    signs = torch.cat([2 * torch.eye(3) - 1, torch.tensor([[-1.0, 1, 1]])])
+    turns = axes * signs[:, None] @ axes.T
+    return perspective.transform(turns, middle - turns @ middle)
 
 
 class _Views(NamedTuple):

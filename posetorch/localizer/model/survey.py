@@ -108,7 +108,7 @@ def survey(views: Views, device: torch.device, radius: float | None) -> Survey:
             f"the part's radius comes out as {radius:.3g} pixels; x and y must be the pixel"
             " of its origin, and it must be at least 8 pixels across"
         )
-    return Survey(batches[0], placement, radius, outlined, "rendered" in views.labels)
+    return Survey(batches[0], placement, radius, outlined, views.rendered)
 
 
 def make_extractor(blank: Extractor, listed: int, cell: float, seen: Survey) -> Extractor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from posetorch.bases.directions import spaced
+from posetorch.bases.directions import direction, spaced
 from posetorch.core import constants
 from posetorch.core.linalg import principal_axes
 from posetorch.core.records import Record
@@ -65,6 +65,23 @@ def contrast(planes: Sequence[Plane], values: Tensor, tuning: Proposing) -> Tens
     return values.addcmul(constants.like(values, *sharpening)[..., None], blurred, value=-1)
 
 
+def _distinct(directions: Tensor, symmetries: Tensor) -> Tensor:
+    """(n,) true for enough of the `directions` (n, 3) that their `symmetries` give the rest.
+
+    Of those that are alike, the one nearest to the first stands for all.
+    """
+    if len(symmetries) == 1:
+        return torch.ones_like(directions[:, 0], dtype=torch.bool)
+    first, near = directions[len(directions) // 3], math.cos(math.radians(_TILT_STEP / 2))
+    order = (directions @ first).argsort(descending=True)
+    kept, left = torch.zeros_like(order, dtype=torch.bool), directions[order]
+    while len(order):
+        kept[order[0]] = True
+        others = (left @ (symmetries @ left[0]).T).amax(dim=1) < near
+        order, left = order[others], left[others]
+    return kept
+
+
 def make_templates(
     planes: Sequence[Plane],
     level: Level,
@@ -72,8 +89,14 @@ def make_templates(
     angles: Tensor,
     rolls: tuple[float, float] | None,
     tuning: Proposing,
+    symmetries: Tensor | None = None,
 ) -> Templates:
-    """Templates near all the training `angles` (n, 3), at each allowed roll."""
+    """Templates near all the training `angles` (n, 3), at each allowed roll.
+
+    Views that the `symmetries` (S, 3, 3) make alike share one, if any roll is allowed.
+    """
+    if symmetries is not None and rolls is None:
+        angles = angles[_distinct(direction(angles[:, 1:]), symmetries)]
     home = charts.home(angles)
     tilts = charts.inside(angles, home)[:, 1:]
     rows = spaced(tilts, home, _TILT_STEP, _MOST_TILTS)

@@ -27,6 +27,7 @@ from posetorch.localizer.model.survey import Survey, border, placed, silhouettes
 from posetorch.localizer.scene import along_rays, lens_atlas
 
 _MAX_KERNELS = 1024
+_MESHED_KERNELS = 448  # Where the mesh refines the pose, views may be 10 degrees apart.
 _DEPTH_IN_FACTORS = 0.6  # Else its errors of interpolation take the factors that light needs.
 
 Cut = Callable[[Tensor], Tensor]
@@ -42,6 +43,7 @@ class Plan:
         camera: The views', if they are metric.
         separate: Whether only the part's own share of each cell is learnt.
         ranged: Whether the part's depth is learnt, for a sensor to range it by.
+        meshed: Whether poses will be refined against the mesh.
     """
 
     extractor: Extractor
@@ -53,6 +55,7 @@ class Plan:
     cells: list[float]
     separate: bool
     ranged: bool
+    meshed: bool
 
     def grid(self, cell: float) -> Tensor:
         """(2, M) the cells of a disc around the part, row by row."""
@@ -148,8 +151,9 @@ def _basis(plan: Plan, values: Tensor, cell: float, L: int | None) -> tuple[Basi
     flat = values.flatten(1)
     spacing = 1.2 * math.degrees(cell / plan.survey.radius)  # The rim moves a cell.
     some = flat[:, :: 1 + flat.shape[1] // 256]
+    most = _MESHED_KERNELS if plan.meshed else _MAX_KERNELS
     kernels, penalty = tune_kernels(
-        tilts.double(), charts, some, spacing, _MAX_KERNELS, exact=plan.survey.rendered
+        tilts.double(), charts, some, spacing, most, exact=plan.survey.rendered
     )
     return replace(kernels, centres=kernels.centres.to(values)), penalty
 

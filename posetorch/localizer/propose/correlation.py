@@ -24,7 +24,8 @@ _PEAK = 256.0  # More than any score.
 _SCORES = {True: 2**20, False: 2**27}  # The most held at once, on a CPU and elsewhere.
 
 
-def _shape(raster: Raster) -> tuple[int, int]:
+def lattice(raster: Raster) -> tuple[int, int]:
+    """The rows and columns of a layer's places."""
     rows, columns = (-(-side // SAMPLES_PER_CELL) for side in raster.shape)
     return rows, columns
 
@@ -33,7 +34,7 @@ def _places(rasters: tuple[Raster, ...], scales: tuple[float, ...]) -> Tensor:
     """(P, 6) a pose without angles at each cell of each layer, row by row."""
     places = []
     for raster, scale in zip(rasters, scales, strict=True):
-        cells = torch.cartesian_prod(*map(torch.arange, _shape(raster))).flip(1).double()
+        cells = torch.cartesian_prod(*map(torch.arange, lattice(raster))).flip(1).double()
         pixels = SAMPLES_PER_CELL * cells * torch.tensor(raster.step) + torch.tensor(raster.origin)
         places.append(functional.pad(functional.pad(pixels, (0, 3)), (0, 1), value=math.log(scale)))
     return torch.cat(places)
@@ -50,14 +51,14 @@ def _lattices(rasters: tuple[Raster, ...]) -> Tensor:
     rows = []
     for raster in rasters:
         gain = 1 / (SAMPLES_PER_CELL * torch.tensor(raster.step, dtype=torch.float64))
-        last = torch.tensor(_shape(raster)[::-1]) - 1
+        last = torch.tensor(lattice(raster)[::-1]) - 1
         rows.append(torch.stack([gain, -gain * torch.tensor(raster.origin), last]))
     return torch.stack(rows, dim=1)[:, :, None]
 
 
 def _strides(rasters: tuple[Raster, ...]) -> Tensor:
     """(2, layers, 1) each layer's first place, and its columns."""
-    rows, columns = torch.tensor([_shape(raster) for raster in rasters]).T
+    rows, columns = torch.tensor([lattice(raster) for raster in rasters]).T
     return torch.stack([(rows * columns).cumsum(0) - rows * columns, columns])[..., None]
 
 
@@ -67,7 +68,7 @@ def _square(reach: int) -> Tensor:
 
 def _layers(rasters: tuple[Raster, ...]) -> Tensor:
     """(P,) the layer of each of the `places`."""
-    return torch.repeat_interleave(torch.tensor([math.prod(_shape(raster)) for raster in rasters]))
+    return torch.repeat_interleave(torch.tensor([math.prod(lattice(raster)) for raster in rasters]))
 
 
 def _patches(
@@ -139,10 +140,18 @@ class Correlator:
             cells = atlas.layer(index)[:, : len(planes), ::SAMPLES_PER_CELL, ::SAMPLES_PER_CELL]
             cells = contrast(planes, cells.contiguous(), self.tuning) * self.templates.weights
             step = (SAMPLES_PER_CELL * raster.step[0], SAMPLES_PER_CELL * raster.step[1])
-            layers.append((cells, Raster(_shape(raster), raster.origin, step)))
+            layers.append((cells, Raster(lattice(raster), raster.origin, step)))
             energy = (cells * cells).sum(dim=1, keepdim=True)
             gains.append(filters.gaussian_blur(energy, self.slider.reach / 4).flatten(1))
         return Contrasts(Atlas.of(layers), (side_by_side(gains) + self.tuning.calm_energy) ** -0.25)
+
+    def without(self, contrasts: Contrasts, claimed: Tensor) -> Contrasts:
+        """The `contrasts` with no detail on what is `claimed` (n, 1, h, w), from 0 to 1."""
+        layers, most = [], self.part.tuning.ranking.claimed
+        for index, raster in enumerate(contrasts.cells.rasters):
+            left = (1 - filters.resize(claimed, raster.shape) / most).relu_()
+            layers.append((contrasts.cells.layer(index) * left, raster))
+        return contrasts._replace(cells=Atlas.of(layers))
 
     def correlation(
         self, pyramid: Pyramid, contrasts: Contrasts, schedule: Schedule, allowed: Tensor | None
@@ -238,7 +247,7 @@ class Correlator:
         responses, mixes = self._at(correlation, tried), correlation.mixes
         some = max(1, _SCORES[responses.is_cpu] // (len(tried) * mixes.shape[-1]))
         best = side_by_side([(run @ mixes).amax(dim=2) for run in responses.split(some, dim=1)])
-        shapes = [_shape(raster) for raster in correlation.pyramid.levels[0].rasters]
+        shapes = [lattice(raster) for raster in correlation.pyramid.levels[0].rasters]
         dense = best.new_zeros(correlation.contrasts.gains.shape).scatter_(1, tried, best)
         layers = dense.split([math.prod(shape) for shape in shapes], dim=1)
         around = [

@@ -1,6 +1,8 @@
-"""From the evidence for hypotheses to their order, and to a score from 0 to 1."""
+"""From the evidence for hypotheses to their order, and to the probability that one is right."""
 
+import torch
 from torch import Tensor
+from torch.nn import functional
 
 from posetorch.core import constants
 from posetorch.localizer.hypotheses import Hypotheses
@@ -9,6 +11,7 @@ from posetorch.localizer.refine.likelihood import Match
 from posetorch.localizer.scene import Scene
 
 _FITS = (0.05, 0.999)  # Beyond these, a fit says no more, and its logarithms would be infinite.
+_SUREST = 0.01  # Likewise for an agreement this near to 0 or 1.
 _SILHOUETTE = 0.4  # The alpha at which a blurred outline ends.
 
 
@@ -44,17 +47,62 @@ def _box_misfit(match: Match, grid: Tensor, boxes: Tensor, slack: float) -> Tens
     return (off.square().mean(dim=-1) / slack**2).log1p()
 
 
-def score(judge: Judge, evidence: Evidence) -> Tensor:
-    """(n, k) the fit, to a power that falls as its detail gets more distinct.
+def measures(judge: Judge, match: Match, evidence: Evidence, scene: Scene) -> dict[str, Tensor]:
+    """What a verdict keeps of the `evidence`, each (n, k).
+
+    Beside that, `ring` is how far the surroundings deviate from a plain backdrop, in units of
+    noise, and `misfit` how badly the silhouette fills its box.
+    """
+    likelihood = judge.likelihood
+    kept = {name: value for name, value in evidence._asdict().items() if value is not None}
+    if match.around.busy is not None:  # A sensor's noise on the wall is no clutter.
+        shares = ((not plane.sensed) / likelihood.level.ring.shape[1] for plane in judge.planes)
+        busy = match.around.busy.flatten(2)
+        kept["ring"] = (busy * constants.like(busy, *shares)).amax(dim=2)
+    if scene.boxes is not None and match.reading.clear is not None:
+        kept["misfit"] = _box_misfit(match, likelihood.grid, scene.boxes, judge.tuning.box_slack)
+    return kept
+
+
+def agreement(judge: Judge, measures: dict[str, Tensor]) -> Tensor:
+    """(n, k) from 0 to 1: the fit, to a power that falls as its detail gets more distinct.
 
     So a partial fit must be distinct, and a nearly perfect one needs no such proof.
     """
-    tuning, side = judge.tuning, len(judge.detail.nearest)
+    tuning, side, fit = judge.tuning, len(judge.detail.nearest), measures["fit"]
     usual, (low, high) = min(tuning.distinct, tuning.distinct_per_cell * side), tuning.flawless
-    power = (evidence.detail.clamp_min(0.1) / usual) ** -tuning.detail_power
-    flawless = (
-        constants.like(power, -low / (high - low))
-        .add(evidence.fit, alpha=1 / (high - low))
-        .clamp_(0, 1)
-    )
-    return evidence.fit ** power.clamp_min(0.5).lerp(constants.like(power, 0.5), flawless)
+    power = (measures["detail"].clamp_min(0.1) / usual) ** -tuning.detail_power
+    flawless = ((fit - low) / (high - low)).clamp_(0, 1)
+    return fit ** power.clamp_min(0.5).lerp(constants.like(power, 0.5), flawless)
+
+
+def terms(judge: Judge, measures: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The `measures`, and the functions of them that the log odds are linear in."""
+    fit, tuning = measures["fit"], judge.tuning
+    derived = {
+        "bias": torch.ones_like(fit),
+        "agreement": agreement(judge, measures).logit(_SUREST),
+        "closeness": -fit.clamp(*_FITS).log().neg().log(),
+        "detail": measures["detail"].clamp(0, tuning.enough_detail),
+        "area": measures["area"].log1p(),
+    }
+    return measures | derived
+
+
+def log_odds(judge: Judge, measures: dict[str, Tensor], weights: dict[str, float]) -> Tensor:
+    """(n, k) that each pose is right, if it has no rival. A measure that is absent adds nothing."""
+    given = terms(judge, measures)
+    names = [name for name in weights if name in given]
+    values = torch.stack([given[name] for name in names], dim=-1).nan_to_num()
+    return values @ constants.like(values, *(weights[name] for name in names))
+
+
+def probability(odds: Tensor, rivals: Tensor | None) -> Tensor:
+    """(n, k) from the log `odds`: either a pose is right, or its best rival is, or neither.
+
+    `rivals` (n, k, k) is true for the pairs that cannot both be right.
+    """
+    if rivals is None:
+        return odds.sigmoid()
+    best = odds[:, None].masked_fill(~rivals, -torch.inf).amax(dim=2)
+    return (odds - functional.softplus(best)).sigmoid()

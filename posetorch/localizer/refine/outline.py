@@ -36,7 +36,9 @@ def _offsets() -> Tensor:
 def _sides() -> Tensor:
     """((L + 1)^2, 2 R + 2) for each pair of runs: 1 at samples on the part, -1 at those off it."""
     along, runs = _rails()[0, : 2 * _REACH + 2], torch.arange(_REACH + 2)[:, None]
-    return (((along < 0) & (along > -runs))[:, None] * 1.0 - ((along > 0) & (along < runs)) * 1.0).flatten(0, 1)
+    return (
+        ((along < 0) & (along > -runs))[:, None] * 1.0 - ((along > 0) & (along < runs)) * 1.0
+    ).flatten(0, 1)
 
 
 class Lines(NamedTuple):
@@ -104,7 +106,9 @@ def _belonging(colors: Tensor, sides: Tensor, tuning: Fitting) -> Tensor:
         values = constants.like(values, *_OPPONENT) @ values
     values = values - values.mean(dim=-1, keepdim=True)
     spread = values.square().mean(dim=-1, keepdim=True).add_(tuning.noise**2).rsqrt_()
-    levels = (values.mul_(spread * 1.7).sigmoid_() * constants.like(values, *((b - 1e-3,) for b in bins)))
+    levels = values.mul_(spread * 1.7).sigmoid_() * constants.like(
+        values, *((b - 1e-3,) for b in bins)
+    )
     strides = constants.like(values, (1, bins[0], bins[0] * _BINS[1])[: len(bins)])
     index = (strides @ levels.floor_()).long().expand(-1, -1, 2, -1)
     votes = (sides.flatten(2)[:, :, None] * constants.like(values, (1,), (-1,))).relu_()
@@ -141,7 +145,6 @@ def residuals(lines: Lines, tuning: Fitting) -> tuple[Tensor, Tensor]:
     mass = held.sum(dim=-1)
     found = held @ offsets / (mass + 1e-9)
     weights = (chances * near).sum(dim=-1).square_() * (mass / (mass + 1)) * lines.shown
-    weights = weights.where(room[..., 0] > 0, weights * tuning.crease_weight)
     return torch.cat([-found[..., None], slopes(lines.arms, lines.gradients)], dim=-1), weights
 
 

@@ -20,13 +20,11 @@ class Fitted(NamedTuple):
 
     Attributes:
         information: (n, k, 6, 6) the inverse covariance of a `Rigid.moved` step.
-        offset: (n, k, 3) how far aside the depth sensor sees the part, in mm.
         measures: Those of the outline, and of depth if there is any.
     """
 
     pose: Rigid
     information: Tensor
-    offset: Tensor
     measures: dict[str, Tensor]
 
 
@@ -38,7 +36,7 @@ def fit_to_mesh(
     A round is the spacing of its samples, in radii. The outline's and the depth's costs add,
     and the solver takes a step in the tangent space of the round's pose.
     """
-    offset = torch.zeros_like(pose.point)
+    offset = turned = torch.zeros_like(pose.point)
     if sight.depth is not None:
         ranges = surface.read_ranges(shape, sight, pose, shape.view(*pose), offset)
         pose = surface.at_measured_distance(pose, ranges, tuning)
@@ -46,14 +44,16 @@ def fit_to_mesh(
         view = shape.view(*pose)
         lines = outline.read_lines(shape, sight, pose, view, spacing, tuning)
         rows, weights = outline.residuals(lines, tuning)
-        rows = functional.pad(rows / tuning.scatter, (0, 2))
+        rows = functional.pad(rows * min(1, tuning.converged / spacing), (0, 2))
         if sight.depth is not None:
             ranges = surface.read_ranges(shape, sight, pose, view, offset)
             deviation = surface.tolerance(shape, pose, spacing, tuning)
             gaps, known = surface.residuals(ranges, deviation)
             rows = torch.cat([rows, gaps], dim=2)
             weights = torch.cat([weights, known * tuning.depth_weight], dim=2)
-        step, curvature = _solved(rows, weights, _prior(shape, tuning, rows), offset)
+        held = torch.cat([turned, torch.zeros_like(turned), offset[..., :2]], dim=2)
+        step, curvature = _solved(rows, weights, _prior(shape, tuning, rows), held)
+        turned = turned.add(step[..., :3], alpha=tuning.anchor)
         pose, offset = pose.moved(step), offset + functional.pad(step[..., 6:], (0, 1))
     view = shape.view(*pose)
     lines = outline.read_lines(shape, sight, pose, view, tuning.judged, tuning)
@@ -62,9 +62,10 @@ def fit_to_mesh(
         ranges = surface.read_ranges(shape, sight, pose, view, offset)
         deviation = surface.tolerance(shape, pose, tuning.judged, tuning)
         measures |= surface.measures(ranges, lines, deviation, tuning)
+        measures["misaligned"] = offset.norm(dim=2) * sight.camera.focal / pose.point[..., 2]
     own, shared = curvature[..., :6, :6], curvature[..., :6, 6:]
     information = own - shared @ torch.linalg.solve_ex(curvature[..., 6:, 6:], shared.mT).result
-    return Fitted(pose, information, offset, measures)
+    return Fitted(pose, information, measures)
 
 
 def _prior(shape: Shape, tuning: Fitting, like: Tensor) -> Tensor:
@@ -74,10 +75,13 @@ def _prior(shape: Shape, tuning: Fitting, like: Tensor) -> Tensor:
     return constants.like(like, *(spread**-2 for spread in (*[degrees] * 3, *lengths)))
 
 
-def _solved(rows: Tensor, weights: Tensor, prior: Tensor, offset: Tensor) -> tuple[Tensor, Tensor]:
-    """The step (n, k, 8) that minimises the robust cost of linear `rows`, and its curvature."""
+def _solved(rows: Tensor, weights: Tensor, prior: Tensor, held: Tensor) -> tuple[Tensor, Tensor]:
+    """The step (n, k, 8) that minimises the robust cost of linear `rows`, and its curvature.
+
+    The `prior` draws it towards minus `held`.
+    """
     (values, gradients), weights = rows.mT.tensor_split([1], dim=2), weights[:, :, None, None]
-    held, stiffness = functional.pad(offset[..., :2], (6, 0)), prior.diag_embed()
+    stiffness = prior.diag_embed()
 
     def linearize(step: Tensor) -> Linearization:
         moved = torch.cat([values + step[:, :, None] @ gradients, gradients], dim=2)

@@ -1,0 +1,145 @@
+"""Finding every instance: rounds of the search on what earlier rounds left unexplained."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from posetorch.core.errors import InputError, number
+from posetorch.data.views import Views
+from posetorch.geometry.camera import Camera
+from posetorch.geometry.poses import Poses
+from posetorch.localizer import instances
+from posetorch.localizer.instances import Candidate, Instances
+from posetorch.localizer.search import Finding, Search
+from posetorch.localizer.windows import Window
+
+if TYPE_CHECKING:
+    from posetorch.localizer.estimator import Localizer
+
+
+def detect_all(
+    models: Sequence["Localizer"],
+    views: Views,
+    camera: Any,
+    counts: Sequence[int | None],
+    overlap: float | None,
+) -> Poses:
+    """The instances of each of the `models`, best first, with `image_index` and `part`.
+
+    The `counts` are the most of each in a frame; one whose count is 0 is not searched.
+    """
+    first, rows = models[0], []
+    share = (
+        first.state.tuning.ranking.overlap if overlap is None else number("overlap", overlap, 0, 1)
+    )
+    lenses = [model.camera_for(views, camera) for model in models]
+    with first.computing(torch.inference_mode):
+        for frames in first.batches(views, "detecting"):
+            found = [Instances(frames.size, share, counts) for _ in frames.rows]
+            for part, (model, lens) in enumerate(zip(models, lenses, strict=True)):
+                if counts[part] != 0:
+                    detect(model.search_of(frames, lens), found, part, model.min_score)
+            for index, frame in zip(frames.rows, found, strict=True):
+                rows += [(index, candidate) for candidate in reportable(frame, models)]
+    rows.sort(key=lambda row: -row[1].score)
+    indices = {"image_index": [index for index, _ in rows], "part": [c.part for _, c in rows]}
+    return (
+        tabled([candidate for _, candidate in rows], models, lenses)
+        .replace(**indices)
+        .to(first.device)
+    )
+
+
+def reportable(frame: Instances, models: Sequence["Localizer"]) -> list[Candidate]:
+    """The instances that score enough for their own model."""
+    return [
+        candidate
+        for part, model in enumerate(models)
+        for candidate in (
+            frame.of(part, model.min_score) if model.min_score else frame.best_guesses(part)
+        )
+    ]
+
+
+def tabled(
+    candidates: Sequence[Candidate], models: Sequence["Localizer"], lenses: Sequence[Camera | None]
+) -> Poses:
+    """The `candidates` as rows that are found, with the columns that all the `models` have."""
+    tables = [model.blank(lens, 0).tensors() for model, lens in zip(models, lenses, strict=True)]
+    names = [name for name in tables[0] if all(name in table for table in tables)]
+    columns = {
+        name: torch.cat(
+            [tables[0][name], *(c.poses.tensors()[name][c.row, None] for c in candidates)]
+        )
+        for name in names
+    }
+    return Poses(**columns, found=[True] * len(candidates))
+
+
+def take_in(search: Search, finding: Finding, found: Sequence[Instances], part: int) -> None:
+    """Add the valid hypotheses of a `finding` to what is `found` in each frame."""
+    verdict, level = finding.verdict, search.pipeline.part.levels[-1]
+    assert finding.alphas is not None
+    poses, width = search.outcome.poses(verdict, search.camera), verdict.hypotheses.width
+    pose, scores = verdict.hypotheses.pose, verdict.measures["score"].tolist()
+    for row, (window, rankings) in enumerate(
+        zip(finding.windows, verdict.ranking.tolist(), strict=True)
+    ):
+        frame, candidates = found[window.frame], []
+        for column, ranking in enumerate(rankings):
+            if ranking > -torch.inf:
+                at = (row, column)
+                pixels = instances.covered(
+                    pose[at], finding.alphas[at], search.outcome.grid, level.cell
+                )
+                own = (poses, row * width + column, scores[row][column], ranking)
+                candidates.append(Candidate(*own, frame.blocks(pixels), part, window.index))
+        frame.add(candidates)
+
+
+def detect(search: Search, found: Sequence[Instances], part: int, min_score: float) -> None:
+    """Add the instances of a `part` to what is `found` in each of the search's frames."""
+    if search.pipeline.correlator is None:
+        raise InputError("detect: needs search='correlation'; a grid finds one part")
+    search.covering, count = True, found[0].counts[part]
+    if count == 1:
+        for finding in search.findings():
+            take_in(search, finding, found, part)
+        return
+    tuning = search.pipeline.part.tuning
+    # Given a count, even a poor guess is set aside, so that the next is another.
+    least = min_score if count and not min_score else max(min_score, tuning.ranking.hopeful)
+    for scales in search.bands():
+        rows = [
+            row
+            for row, frame in enumerate(found)
+            if len(frame.of(part, tuning.confidence.sure)) != count
+        ]
+        for some in search.windows(rows, scales):
+            _rounds(search, some, found, part, least)
+
+
+def _rounds(
+    search: Search, some: list[Window], found: Sequence[Instances], part: int, least: float
+) -> None:
+    """Search `some` windows again and again, each until a round adds no instance."""
+    batch, pipeline = search.observe(some), search.pipeline
+    assert batch.contrasts is not None and pipeline.correlator is not None
+    tuning, rows = pipeline.part.tuning, list(range(len(some)))
+    schedule = tuning.meshed_instances if search.meshed else tuning.instances
+    while rows:
+        before = [len(found[window.frame].of(part, least)) for window in some]
+        claimed = torch.stack([_claimed(found[window.frame], window, least) for window in some])
+        claimed = claimed.to(pipeline.like.dtype).to(pipeline.like.device, non_blocking=True)
+        left = batch._replace(contrasts=pipeline.correlator.without(batch.contrasts, claimed))
+        take_in(search, search.attempt(schedule, left, some, rows), found, part)
+        now = [len(found[window.frame].of(part, least)) for window in some]
+        rows = [row for row in rows if before[row] < now[row] != found[0].counts[part]]
+
+
+def _claimed(frame: Instances, window: Window, least: float) -> Tensor:
+    left, top = (pixels // instances.BLOCK for pixels in window.corner)
+    rows, columns = (pixels // instances.BLOCK for pixels in window.form.size)
+    return frame.claimed(least)[None, top : top + rows, left : left + columns]

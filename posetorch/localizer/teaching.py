@@ -1,0 +1,95 @@
+"""The views, and the assumptions, that a mesh or a single picture teaches a part by."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from posetorch.core.errors import InputError, interval, positive
+from posetorch.data.views import Views
+from posetorch.datasets.cad import render_views
+from posetorch.geometry.camera import Camera
+from posetorch.localizer.features.planes import Extractor
+from posetorch.localizer.model.part import Part, Reach
+from posetorch.localizer.model.shape import MOST_FACES, make_shape
+from posetorch.localizer.model.surface import simplified
+from posetorch.localizer.sizes import AROUND_TAUGHT
+from posetorch.render.cad import extent, read_mesh
+from posetorch.render.mesh import Mesh
+
+_RADII = (18.0, 36.0)  # Pixels: the part is drawn as the camera sees it, but within these.
+_USUAL_SPAN = 1 / 3  # Of the frame's short side, for the perspective of a part at any distance.
+_VIEWS, _LEAST_VIEWS = 1100, 200  # For the whole sphere: two for each kernel. And for any range.
+_PLAIN = 0.02  # Colours that deviate less are a material's name, more than the part's look.
+_FREE_DRIFT = 30.0  # In units of noise: any brightness and any hue.
+
+
+def mesh_views(
+    source: Any, camera: Any, distance: Any, units: str | None, **options: Any
+) -> tuple[Views, Reach | None]:
+    """The views that `Localizer.from_mesh` learns from, and where it will search."""
+    mesh = read_mesh(source, units)
+    mesh = simplified(mesh, MOST_FACES) if len(mesh.faces) > 2 * MOST_FACES else mesh
+    if camera is None:
+        if distance is not None:
+            raise InputError("distance: needs a camera")
+        return render_views(mesh, **options), None
+    lens = Camera.of(camera)
+    if distance is not None and not isinstance(distance, Sequence):
+        away = positive("distance", distance)
+        reach = Reach(lens, (away / AROUND_TAUGHT[1], away / AROUND_TAUGHT[0]))
+        return render_views(mesh, camera=lens, distance=away, **options), reach
+    options.setdefault("count", _count(options))
+    middle = mesh.vertices.amin(dim=0) + extent(mesh) / 2
+    radius, distances = float((mesh.vertices - middle).norm(dim=1).max()), None
+    if distance is None:
+        side = min(lens.size or (2 * lens.matrix[:2, 2]).tolist())
+        away, pixels = 2 * radius * lens.focal / max(_USUAL_SPAN * side, 2 * _RADII[1]), _RADII[1]
+        away = max(away, 3 * radius)
+    else:
+        distances = interval("distance", distance, 0)
+        if distances[0] < 1.2 * radius or lens.focal * radius / distances[0] < 4:
+            raise InputError(
+                f"distance: {distances[0]:g} mm does not suit a part {2 * radius:.3g} mm across;"
+                " give it in mm, and check the mesh's units"
+            )
+        away = (distances[0] * distances[1]) ** 0.5
+        pixels = min(max(lens.focal * radius / away, _RADII[0]), _RADII[1])
+    focal = pixels * away / radius
+    virtual = Camera([[focal, 0, 0], [0, focal, 0], [0, 0, 1]])
+    return render_views(mesh, camera=virtual, distance=away, **options), Reach(lens, distances)
+
+
+def _count(options: dict[str, Any]) -> int:
+    """How many views the ranges among `render_views`' `options` need."""
+    low, high = map(math.radians, interval("pitch", options.get("pitch", (-90, 90)), -90, 90))
+    left, right = interval("yaw", options.get("yaw", (-180, 180)), -360, 360)
+    share = (math.sin(high) - math.sin(low)) / 2 * (right - left) / 360
+    return max(_LEAST_VIEWS, round(_VIEWS * share**0.5))
+
+
+def with_mesh(part: Part, views: Views) -> Part:
+    """The `part` with the shape of the mesh that its `views` show."""
+    placement, mesh = part.placement, views.mesh
+    pivot, distance = torch.zeros(3), None
+    if placement.pixels_per_mm is not None and placement.focal is not None:
+        distance = placement.focal / placement.pixels_per_mm
+        if placement.pivot is not None:
+            pivot = placement.pivot.cpu().float() / placement.pixels_per_mm
+    tuning = part.tuning
+    if is_plain(mesh):
+        tuning = replace(tuning, ranking=replace(tuning.ranking, shift_weight=0.0))
+    return replace(part, shape=make_shape(mesh, placement.up, pivot, distance), tuning=tuning)
+
+
+def is_plain(mesh: Mesh) -> bool:
+    """Whether the mesh has no colour or only one, which the real part need not have."""
+    return not mesh.painted or float(mesh.colors.std(dim=0).max()) < _PLAIN
+
+
+def of_any_color(extractor: Extractor) -> Extractor:
+    """The `extractor` for a part that may be painted any one colour."""
+    planes = [replace(p, drift=_FREE_DRIFT) if p.drift else p for p in extractor.planes]
+    return replace(extractor, planes=planes)
