@@ -29,6 +29,8 @@ _BLUR = 0.75  # In samples.
 # last three nudged poses are those with pictures of their own.
 _NUDGES, _ORDER = (0.1, 0.1, 0.1, 0.1, 0.001, 0.01), (0, 1, 5, 4, 2, 3)
 _PICTURE = (0, 0, 0, 0, 0, 1, 2)
+_FREE = (-math.inf, math.inf)
+_TILT_SLACK, _SCALE_SLACK = 1.0, 0.015  # In degrees and log scale: well over the errors.
 _TAIL = 0.02  # A sample is doubted from this share of the part's squared contrast with the belt.
 _BOOST = 1.3  # Reweighted steps fall short.
 
@@ -152,6 +154,12 @@ class Appearance(Record, kind="grasp.appearance"):
     turns: Tensor
     pictures: list[Picture]
 
+    def limits(self, scales: tuple[float, float]) -> list[tuple[float, float]]:
+        """The pitch, yaw and log scale that refining may reach: a little past those searched."""
+        tilts = [_FREE if s.periodic else (s.low - _TILT_SLACK, s.high + _TILT_SLACK) for s in self.spans]
+        slack = _SCALE_SLACK * (scales[0] < scales[1])
+        return [*tilts, (math.log(scales[0]) - slack, math.log(scales[1]) + slack)]
+
     def turn(self, tilts: Tensor) -> Tensor:
         """(..., 2) at (pitch, yaw) `tilts` (..., 2)."""
         p, next_p, down = _between(self.turns, self.spans[0], tilts[..., 0])
@@ -199,9 +207,7 @@ class Overlay:
 
     def refined(self, steps: int, scales: tuple[float, float]) -> Tensor:
         """The poses after Levenberg-Marquardt steps on them and on the gain."""
-        free = (-math.inf, math.inf)
-        tilts = [free if s.periodic else (s.low - 1, s.high + 1) for s in self.model.spans]
-        ranges = [free, free, *tilts, (math.log(scales[0]), math.log(scales[1])), (0, math.inf)]
+        ranges = [_FREE, _FREE, *self.model.limits(scales), (0, math.inf)]
         nudges = tuple(n * (low < high) for n, (low, high) in zip(_NUDGES, ranges, strict=True))
         low, high = constants.like(self.poses, *ranges).T
         start, f = (

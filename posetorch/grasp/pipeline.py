@@ -10,18 +10,21 @@ from torch import Tensor
 
 from posetorch.bilinear.symmetric import Bilinear
 from posetorch.bilinear.training import lattice_values
+from posetorch.core import constants
 from posetorch.core.errors import InputError, choice, interval, whole
 from posetorch.data.frames import Frames
 from posetorch.data.views import Views
 from posetorch.estimator import Estimator, Features
 from posetorch.geometry.camera import Camera
-from posetorch.geometry.poses import Poses, as_tensor
+from posetorch.geometry.poses import Poses, Reason, as_tensor
 from posetorch.grasp import locating, picture, robot, training
 from posetorch.grasp.geometry import Cylinder, height
 from posetorch.grasp.steps import SURE, Finder, Locate
 from posetorch.grasp.training import Plan, Taught
 from posetorch.render.cad import read_mesh
 from posetorch.render.mesh import Mesh
+
+_AT_LIMIT = 0.25  # What is left of the score of a pose that a limit of the search stopped.
 
 
 class GraspPipeline(Estimator, kind="grasp"):
@@ -140,6 +143,11 @@ class GraspPipeline(Estimator, kind="grasp"):
     def _poses(self, poses: Tensor, score: Tensor) -> Poses:
         x, y, pitch, yaw, log_scale = poses.T
         spans = self.state.appearance.spans
+        limits = self.state.appearance.limits(self.scales or (1.0, 1.0))
+        low, high = constants.like(poses, *limits).T
+        held = ((poses[:, 2:] <= low) | (poses[:, 2:] >= high)) & (low < high)
+        held[:, 0] &= pitch > 0  # The belt stops a part there too.
+        angles, size = held[:, :2].any(dim=1), held[:, 2]
         pitch = pitch.clamp_min(min(spans[0].low, 0))
         return Poses(
             x=x,
@@ -148,7 +156,8 @@ class GraspPipeline(Estimator, kind="grasp"):
             yaw=spans[1].report(yaw),
             height=height(self.geometry, pitch),
             scale=self.scales and log_scale.exp(),
-            score=score,
+            score=score.where(~(angles | size), score * _AT_LIMIT),
+            reason=(size * Reason.SIZE_LIMIT).masked_fill(angles, Reason.ANGLE_LIMIT),
         )
 
     def estimate(self, frames: Frames, locate: Locate | None = None) -> Poses:

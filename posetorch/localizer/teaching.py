@@ -13,7 +13,7 @@ from posetorch.datasets.cad import render_views
 from posetorch.geometry.camera import Camera
 from posetorch.localizer.features.planes import Extractor
 from posetorch.localizer.model.part import Part, Reach
-from posetorch.localizer.model.shape import MOST_FACES, make_shape
+from posetorch.localizer.model.shape import DRAWN_FACES, MOST_FACES, make_shape
 from posetorch.localizer.model.surface import simplified
 from posetorch.localizer.sizes import AROUND_TAUGHT
 from posetorch.render.cad import extent, read_mesh
@@ -31,16 +31,15 @@ def mesh_views(
 ) -> tuple[Views, Reach | None]:
     """The views that `Localizer.from_mesh` learns from, and where it will search."""
     mesh = read_mesh(source, units)
-    mesh = simplified(mesh, MOST_FACES) if len(mesh.faces) > 2 * MOST_FACES else mesh
     if camera is None:
         if distance is not None:
             raise InputError("distance: needs a camera")
-        return render_views(mesh, **options), None
+        return _rendered(mesh, MOST_FACES, **options), None
     lens = Camera.of(camera)
     if distance is not None and not isinstance(distance, Sequence):
         away = positive("distance", distance)
         reach = Reach(lens, (away / AROUND_TAUGHT[1], away / AROUND_TAUGHT[0]))
-        return render_views(mesh, camera=lens, distance=away, **options), reach
+        return _rendered(mesh, MOST_FACES, camera=lens, distance=away, **options), reach
     options.setdefault("count", _count(options))
     middle = mesh.vertices.amin(dim=0) + extent(mesh) / 2
     radius, distances = float((mesh.vertices - middle).norm(dim=1).max()), None
@@ -59,7 +58,15 @@ def mesh_views(
         pixels = min(max(lens.focal * radius / away, _RADII[0]), _RADII[1])
     focal = pixels * away / radius
     virtual = Camera([[focal, 0, 0], [0, focal, 0], [0, 0, 1]])
-    return render_views(mesh, camera=virtual, distance=away, **options), Reach(lens, distances)
+    return _rendered(mesh, DRAWN_FACES, camera=virtual, distance=away, **options), Reach(lens, distances)
+
+
+def _rendered(mesh: Mesh, faces: int, **options: Any) -> Views:
+    """`render_views`, drawn with about that many `faces`. A texture needs its own faces."""
+    textured = getattr(mesh, "texture", None) is not None and len(mesh.faces) < 8 * MOST_FACES
+    views = render_views(mesh if textured else simplified(mesh, faces), **options)
+    views.mesh = mesh
+    return views
 
 
 def _count(options: dict[str, Any]) -> int:

@@ -15,7 +15,8 @@ from posetorch.localizer.model.symmetries import find_symmetries
 from posetorch.render.mesh import Mesh
 from posetorch.render.raster import rasterize
 
-MOST_FACES = 24_000  # A face is then about a pixel of a view.
+MOST_FACES = 24_000  # That are kept: an edge is then within 0.2% of the diameter.
+DRAWN_FACES = 6000  # That are drawn in a small view: each is then about a pixel.
 _VIEWS = 800  # No side is over 5 degrees from one, which moves a round outline by 0.4%.
 _EDGE_POINTS, _SURFACE_POINTS = 192, 160
 _CANDIDATES, _POOL = 640, 2048  # Edge points and surface points that are tested for being seen.
@@ -75,9 +76,9 @@ def make_shape(mesh: Mesh, up: str, pivot: Tensor, distance: float | None) -> Sh
     turns = rotations.from_angles(pitch, yaw, torch.zeros_like(yaw))
     edges, surface = MeshEdges.of(solid), scattered(solid, _POOL, seed=0)[:, :6]
     focal = (_SIDE / 2 - 2) * math.sqrt(away**2 - radius**2) / radius
-    tables = []
+    drawn, tables = simplified(solid, DRAWN_FACES), []
     for some in turns.split(max(1, _CHUNK // (4 * len(solid.faces) + _SIDE**2))):
-        views = _Views.of(solid, some, away, focal)
+        views = _Views.of(drawn, some, away, focal)
         tables.append((*_edge_points(views, edges, solid.closed), _surface_points(views, surface)))
     points, runs, facing = map(torch.cat, zip(*tables, strict=True))
     return Shape(

@@ -1,0 +1,73 @@
+"""The real sets in BOP's layout, as the experiments on CAD files use them."""
+
+import json
+from functools import cache
+
+import numpy as np
+import torch
+from PIL import Image
+
+import posetorch as pt
+from posetorch.geometry import perspective
+
+LMO_TUNING = (1, 6, 9, 11)  # Constants are chosen on these objects, and reported on the others.
+GIVEN = {
+    "lmo": {"distance": (500, 1430), "pitch": (0, 90), "up": "z", "rolls": (-50, 50)},
+    "piles": {"distance": (330, 420)},
+}
+LEAST_VISIBLE = 0.1
+
+
+def teach(folder, obj, work, **options):
+    """The model of one object, given what `GIVEN` says of its set; it is kept in `work`."""
+    name = "-".join([folder.name, str(obj), *map(str, options.values())])
+    if not (file := work / f"{name}.safetensors").exists():
+        mesh, given = folder / f"models/obj_{obj:06d}.ply", GIVEN.get(folder.name, {}) | options
+        pt.Localizer.from_mesh(mesh, folder / "camera.json", **given).save(file)
+    return pt.load(file)
+
+
+@cache
+def read_frames(folder):
+    """For each frame its image, depth or None, camera, and each object's transforms (m, 4, 4)."""
+    frames = []
+    for scene in sorted((folder / "test").iterdir()):
+        truth, cameras, details = (
+            json.loads(file.read_text()) if (file := scene / f"scene_{name}.json").exists() else {}
+            for name in ("gt", "camera", "gt_info")
+        )
+        for key, instances in truth.items():
+            stem, poses = f"{int(key):06d}", {}
+            for index, row in enumerate(instances):
+                if not details or details[key][index]["visib_fract"] >= LEAST_VISIBLE:
+                    left, _, right = torch.linalg.svd(torch.tensor(row["cam_R_m2c"]).view(3, 3))
+                    pose = perspective.transform(left @ right, torch.tensor(row["cam_t_m2c"]))
+                    poses.setdefault(row["obj_id"], []).append(pose)
+            image, depth = pt.Views(next(scene.glob(f"rgb/{stem}.*"))).images[0], None
+            if (file := scene / f"depth/{stem}.png").exists():
+                depth = torch.from_numpy(np.float32(Image.open(file)) * cameras[key].get("depth_scale", 1))
+            camera = pt.Camera(np.reshape(cameras[key]["cam_K"], (3, 3)))
+            frames.append((image, depth, camera, {o: torch.stack(p) for o, p in poses.items()}))
+    return frames
+
+
+def errors(model, estimates, truths, symmetries, camera):
+    """MSSD in mm and MSPD in pixels, each (k, m), of k `estimates` against m `truths`."""
+    vertices = model.mesh.vertices[:: 1 + len(model.mesh.vertices) // 400]
+    points = torch.nn.functional.pad(vertices, (0, 1), value=1.0).T
+    symmetries = symmetries[:: 1 + len(symmetries) // 181]
+    ours = (estimates @ points)[:, None, None, :3].mT
+    theirs = (truths[:, None] @ symmetries @ points)[..., :3, :].mT
+    gaps = (ours - theirs, camera.project(ours) - camera.project(theirs))
+    return [gap.norm(dim=4).amax(dim=3).amin(dim=2) for gap in gaps]
+
+
+def sizes(model, truths, camera):
+    """(m,) the part's diameter in pixels at each of the `truths`."""
+    return 2 * model.state.shape.radius * camera.focal / truths[:, 2, 3]
+
+
+def is_right(model, estimates, truths, symmetries, camera):
+    """(k,) whether no point is drawn over a sixth of the part's size from one of the `truths`."""
+    drawn = errors(model, estimates, truths, symmetries, camera)[1]
+    return (drawn < sizes(model, truths, camera) / 6).any(dim=1)
