@@ -31,6 +31,7 @@ _HOMES = {
     "Cylinder": "grasp.geometry",
     "depth_from_neighbors": "datasets.neighbors",
     "load": "loading",
+    "draw": "drawing",
 }
 _MODULES = ("bop", "datasets", "functional", "lightning", "render")
 __all__ = list(_HOMES)
