@@ -9,7 +9,6 @@ import torch
 
 from posetorch.core.errors import InputError, interval, positive
 from posetorch.data.views import Views
-from posetorch.datasets.cad import render_views
 from posetorch.geometry.camera import Camera
 from posetorch.localizer.features.planes import Extractor
 from posetorch.localizer.model.part import Part, Reach
@@ -18,6 +17,7 @@ from posetorch.localizer.model.surface import simplified
 from posetorch.localizer.sizes import AROUND_TAUGHT
 from posetorch.render.cad import extent, read_mesh
 from posetorch.render.mesh import Mesh
+from posetorch.render.views import render_views
 
 _RADII = (18.0, 36.0)  # Pixels: the part is drawn as the camera sees it, but within these.
 _USUAL_SPAN = 1 / 3  # Of the frame's short side, for the perspective of a part at any distance.
