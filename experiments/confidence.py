@@ -65,7 +65,9 @@ def tabletop_frames(seed, work):
         taught = mesh if painted else pt.Mesh(mesh.vertices, mesh.faces, closed=True)
         pt.Localizer.from_mesh(taught, tabletop.CAMERA, distance=DISTANCE).save(file)
     model, frames = pt.load(file), []
-    model.remember(replace(model.state, tuning=type(model.state.tuning)(ranking=model.state.tuning.ranking)))
+    model.remember(
+        replace(model.state, tuning=type(model.state.tuning)(ranking=model.state.tuning.ranking))
+    )
     for index in range(FRAMES):
         own = 1000 * seed + index
         real = mesh if painted else tabletop.repainted(mesh, own, draw.random() < 0.2)
@@ -158,7 +160,9 @@ class Table:
             return torch.stack([functional.pad(c, (0, width - len(c))) for c in columns])
 
         self.terms = torch.stack([padded(name) for name in names], dim=2).nan_to_num()
-        self.valid, self.right, self.untaught = (padded(n) > 0 for n in ("bias", "right", "untaught"))
+        self.valid, self.right, self.untaught = (
+            padded(n) > 0 for n in ("bias", "right", "untaught")
+        )
         self.rivals = torch.zeros(len(rows), width, width, dtype=torch.bool)
         for rivals, row in zip(self.rivals, rows, strict=True):
             if row["rivals"] is not None:
@@ -172,7 +176,10 @@ class Table:
         odds = self.odds(weights)
         best, column = odds.max(dim=1, keepdim=True)
         score = confidence.probability(odds, self.rivals).gather(1, column)[:, 0]
-        rows = [best[:, 0].masked_fill(self.frame != f, -torch.inf).argmax() for f in self.frame.unique()]
+        rows = [
+            best[:, 0].masked_fill(self.frame != f, -torch.inf).argmax()
+            for f in self.frame.unique()
+        ]
         return score[torch.stack(rows)], self.right.gather(1, column)[torch.stack(rows), 0]
 
     def loss(self, weights):
@@ -180,7 +187,9 @@ class Table:
         odds = self.odds(weights)
         count = int(self.frame.max()) + 1
         every, right = (
-            torch.zeros(count).index_add(0, self.frame, (odds.clamp_max(40).exp() * mask).sum(dim=1))
+            torch.zeros(count).index_add(
+                0, self.frame, (odds.clamp_max(40).exp() * mask).sum(dim=1)
+            )
             for mask in (self.valid, self.right)
         )
         choosing = (every / right.clamp_min(1e-20))[right > 1e-20].log().sum()

@@ -45,7 +45,9 @@ def read_frames(folder):
                     poses.setdefault(row["obj_id"], []).append(pose)
             image, depth = pt.Views(next(scene.glob(f"rgb/{stem}.*"))).images[0], None
             if (file := scene / f"depth/{stem}.png").exists():
-                depth = torch.from_numpy(np.float32(Image.open(file)) * cameras[key].get("depth_scale", 1))
+                depth = torch.from_numpy(
+                    np.float32(Image.open(file)) * cameras[key].get("depth_scale", 1)
+                )
             camera = pt.Camera(np.reshape(cameras[key]["cam_K"], (3, 3)))
             frames.append((image, depth, camera, {o: torch.stack(p) for o, p in poses.items()}))
     return frames

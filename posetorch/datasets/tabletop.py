@@ -26,7 +26,9 @@ def figurine(seed: int) -> Mesh:
     """A smooth part about 110 mm long: five ellipsoids in one colour, and a spot in another."""
     draw = random.Random(seed).uniform
     turn = torch.linspace(0, torch.pi, 13)
-    ball = lathe([*zip((-turn.cos()).tolist(), turn.sin().clamp_min(0).tolist(), strict=True)], 0.7, 20)
+    ball = lathe(
+        [*zip((-turn.cos()).tolist(), turn.sin().clamp_min(0).tolist(), strict=True)], 0.7, 20
+    )
     paint, spot = ([draw(0.1, 0.95) for _ in range(3)] for _ in range(2))
     lobes = []
     for index in range(6):
@@ -50,7 +52,9 @@ def mirrored(mesh: Mesh) -> Mesh:
     return mesh.replace(vertices=vertices, faces=mesh.faces.flip(1))
 
 
-def random_transforms(count: int, distance: tuple[float, float], seed: int, camera: Camera = CAMERA) -> Tensor:
+def random_transforms(
+    count: int, distance: tuple[float, float], seed: int, camera: Camera = CAMERA
+) -> Tensor:
     """(count, 4, 4) at any rotation, within the middle three fifths of the camera's frame."""
     assert camera.size is not None
     generator = torch.Generator().manual_seed(seed)
@@ -91,7 +95,11 @@ def photograph(
     camera, generator = conditions.camera, torch.Generator().manual_seed(seed)
     assert camera.size is not None
     size, draw = (camera.size[1], camera.size[0]), torch.rand(9, generator=generator)
-    image = draw[:3, None, None].lerp(draw[0], 0.6).lerp(to_float(scenes.clutter(1, size, seed)[0]), conditions.clutter)
+    image = (
+        draw[:3, None, None]
+        .lerp(draw[0], 0.6)
+        .lerp(to_float(scenes.clutter(1, size, seed)[0]), conditions.clutter)
+    )
     normal = functional.pad(_TABLE_SLOPE * (2 * draw[3:5] - 1), (0, 1), value=1.0)
     first = meshes[0].vertices @ transforms[0, :3, :3].T + transforms[0, :3, 3]
     rays = camera.rays(filters.pixel_grid(image).movedim(0, -1))

@@ -58,7 +58,9 @@ def mesh_views(
         pixels = min(max(lens.focal * radius / away, _RADII[0]), _RADII[1])
     focal = pixels * away / radius
     virtual = Camera([[focal, 0, 0], [0, focal, 0], [0, 0, 1]])
-    return _rendered(mesh, DRAWN_FACES, camera=virtual, distance=away, **options), Reach(lens, distances)
+    return _rendered(mesh, DRAWN_FACES, camera=virtual, distance=away, **options), Reach(
+        lens, distances
+    )
 
 
 def _rendered(mesh: Mesh, faces: int, **options: Any) -> Views:
