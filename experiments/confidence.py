@@ -9,12 +9,11 @@ With FOLDER, half of LM-O's objects join the fit, and its other half and YCB-Vid
 import argparse
 import json
 import random
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
-from real import LMO_TUNING, is_right, read_frames, teach
+from real import LMO_TUNING, is_right, read_frames, retuned, teach
 from torch.nn import functional
 
 import posetorch as pt
@@ -64,10 +63,7 @@ def tabletop_frames(seed, work):
     if not file.exists():
         taught = mesh if painted else pt.Mesh(mesh.vertices, mesh.faces, closed=True)
         pt.Localizer.from_mesh(taught, tabletop.CAMERA, distance=DISTANCE).save(file)
-    model, frames = pt.load(file), []
-    model.remember(
-        replace(model.state, tuning=type(model.state.tuning)(ranking=model.state.tuning.ranking))
-    )
+    model, frames = retuned(pt.load(file)), []
     for index in range(FRAMES):
         own = 1000 * seed + index
         real = mesh if painted else tabletop.repainted(mesh, own, draw.random() < 0.2)

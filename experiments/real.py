@@ -1,6 +1,7 @@
 """The real sets in BOP's layout, as the experiments on CAD files use them."""
 
 import json
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -9,6 +10,7 @@ from PIL import Image
 
 import posetorch as pt
 from posetorch.geometry import perspective
+from posetorch.localizer import teaching
 
 LMO_TUNING = (1, 6, 9, 11)  # Constants are chosen on these objects, and reported on the others.
 GIVEN = {
@@ -24,7 +26,13 @@ def teach(folder, obj, work, **options):
     if not (file := work / f"{name}.safetensors").exists():
         mesh, given = folder / f"models/obj_{obj:06d}.ply", GIVEN.get(folder.name, {}) | options
         pt.Localizer.from_mesh(mesh, folder / "camera.json", **given).save(file)
-    return pt.load(file)
+    return retuned(pt.load(file))
+
+
+def retuned(model):
+    """A `model` from an earlier run, with the constants and the weights as they are now."""
+    model.remember(replace(model.state, tuning=teaching.tuning_for(model.mesh)))
+    return model
 
 
 @cache

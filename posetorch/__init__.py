@@ -23,6 +23,8 @@ _HOMES = {
     "Bilinear": "bilinear.symmetric",
     "AsymmetricBilinear": "bilinear.asymmetric",
     "Localizer": "localizer.estimator",
+    "PartSet": "localizer.parts",
+    "Tracker": "localizer.tracker",
     "read_views": "datasets.folders",
     "render_views": "datasets.cad",
     "read_mesh": "render.cad",

@@ -225,11 +225,14 @@ class Estimator(nn.Module, records.Record):
         from posetorch.io.weights import write_weights
 
         tensors: dict[str, Tensor] = {}
-        description = {
-            "estimator": records.pack(self, tensors, set(), "model"),
-            "state": records.pack(self.state, tensors, set(), "state"),
+        write_weights(path, self.described(tensors), tensors)
+
+    def described(self, tensors: dict[str, Tensor], prefix: str = "") -> dict[str, Any]:
+        """The arguments and the state as JSON. What they hold is added to `tensors`."""
+        return {
+            "estimator": records.pack(self, tensors, set(), f"{prefix}model"),
+            "state": records.pack(self.state, tensors, set(), f"{prefix}state"),
         }
-        write_weights(path, description, tensors)
 
 
 def join(parts: Iterable[Features]) -> Features:

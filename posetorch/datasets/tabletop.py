@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -108,7 +109,12 @@ def photograph(
     shift = (-_SHADOW_PIXELS * light[:2]).round().long().tolist()
     for index in transforms[:, 2, 3].argsort(descending=True).tolist():
         pose = (transforms[index, :3, :3], transforms[index, :3, 3])
-        options = {"size": size, "camera": camera, "light": light, "ambient": 0.25 + 0.4 * draw[7]}
+        options: dict[str, Any] = {
+            "size": size,
+            "camera": camera,
+            "light": light,
+            "ambient": 0.25 + 0.4 * draw[7],
+        }
         mask = render(meshes[index], *pose, **options, samples=1).masks[None].float()
         shadow = filters.gaussian_blur(mask.roll(shift, (3, 2)), 3.0)[0]
         image = image * (1 - conditions.shadow * shadow)

@@ -156,7 +156,9 @@ class Appearance(Record, kind="grasp.appearance"):
 
     def limits(self, scales: tuple[float, float]) -> list[tuple[float, float]]:
         """The pitch, yaw and log scale that refining may reach: a little past those searched."""
-        tilts = [_FREE if s.periodic else (s.low - _TILT_SLACK, s.high + _TILT_SLACK) for s in self.spans]
+        tilts = [
+            _FREE if s.periodic else (s.low - _TILT_SLACK, s.high + _TILT_SLACK) for s in self.spans
+        ]
         slack = _SCALE_SLACK * (scales[0] < scales[1])
         return [*tilts, (math.log(scales[0]) - slack, math.log(scales[1]) + slack)]
 

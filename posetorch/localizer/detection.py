@@ -1,22 +1,26 @@
 """Finding every instance: rounds of the search on what earlier rounds left unexplained."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from posetorch.core.errors import InputError, number
+from posetorch.data.frames import Frames
 from posetorch.data.views import Views
 from posetorch.geometry.camera import Camera
-from posetorch.geometry.poses import Poses
+from posetorch.geometry.poses import Poses, Reason
 from posetorch.localizer import instances
 from posetorch.localizer.instances import Candidate, Instances
-from posetorch.localizer.search import Finding, Search
+from posetorch.localizer.search import Finding, Search, Shared
 from posetorch.localizer.windows import Window
 
 if TYPE_CHECKING:
     from posetorch.localizer.estimator import Localizer
+
+EVEN = 0.5  # The score from which a pose is more likely right than wrong.
 
 
 def detect_all(
@@ -31,16 +35,11 @@ def detect_all(
     The `counts` are the most of each in a frame; one whose count is 0 is not searched.
     """
     first, rows = models[0], []
-    share = (
-        first.state.tuning.ranking.overlap if overlap is None else number("overlap", overlap, 0, 1)
-    )
     lenses = [model.camera_for(views, camera) for model in models]
     with first.computing(torch.inference_mode):
         for frames in first.batches(views, "detecting"):
-            found = [Instances(frames.size, share, counts) for _ in frames.rows]
-            for part, (model, lens) in enumerate(zip(models, lenses, strict=True)):
-                if counts[part] != 0:
-                    detect(model.search_of(frames, lens), found, part, model.min_score)
+            found = blank_instances(models, frames, counts, overlap)
+            search_all(models, frames, lenses, found)
             for index, frame in zip(frames.rows, found, strict=True):
                 rows += [(index, candidate) for candidate in reportable(frame, models)]
     rows.sort(key=lambda row: -row[1].score)
@@ -50,6 +49,30 @@ def detect_all(
         .replace(**indices)
         .to(first.device)
     )
+
+
+def blank_instances(
+    models: Sequence["Localizer"], frames: Frames, counts: Sequence[int | None], overlap: Any
+) -> list[Instances]:
+    """For each of the `frames`, no instances yet."""
+    usual = models[0].state.tuning.ranking.overlap
+    share = usual if overlap is None else number("overlap", overlap, 0, 1)
+    return [Instances(frames.size, share, counts) for _ in frames.rows]
+
+
+def search_all(
+    models: Sequence["Localizer"],
+    frames: Frames,
+    lenses: Sequence[Camera | None],
+    found: Sequence[Instances],
+    least: float = 0.0,
+) -> None:
+    """Add every part's instances to what is `found`; `least` stands for a `min_score` of 0."""
+    wanted = [part for part, count in enumerate(found[0].counts) if count != 0]
+    shared = Shared(len(wanted)) if len(wanted) > 1 else None
+    for part in wanted:
+        search = replace(models[part].search_of(frames, lenses[part]), shared=shared, covering=True)
+        _detect(search, found, part, models[part].min_score or least)
 
 
 def reportable(frame: Instances, models: Sequence["Localizer"]) -> list[Candidate]:
@@ -64,18 +87,20 @@ def reportable(frame: Instances, models: Sequence["Localizer"]) -> list[Candidat
 
 
 def tabled(
-    candidates: Sequence[Candidate], models: Sequence["Localizer"], lenses: Sequence[Camera | None]
+    candidates: Sequence[Candidate | None],
+    models: Sequence["Localizer"],
+    lenses: Sequence[Camera | None],
 ) -> Poses:
-    """The `candidates` as rows that are found, with the columns that all the `models` have."""
-    tables = [model.blank(lens, 0).tensors() for model, lens in zip(models, lenses, strict=True)]
-    names = [name for name in tables[0] if all(name in table for table in tables)]
+    """The `candidates` as rows, with the columns that all the `models` have. None is not found."""
+    blank, *others = (model.blank(lens, 1) for model, lens in zip(models, lenses, strict=True))
+    blank = blank.replace(reason=Reason.LOW_SCORE)
+    rows = [(blank, 0) if c is None else (c.poses, c.row) for c in candidates]
     columns = {
-        name: torch.cat(
-            [tables[0][name], *(c.poses.tensors()[name][c.row, None] for c in candidates)]
-        )
-        for name in names
+        name: torch.cat([column[:0], *(getattr(poses, name)[row, None] for poses, row in rows)])
+        for name, column in blank.tensors().items()
+        if all(getattr(other, name) is not None for other in others)
     }
-    return Poses(**columns, found=[True] * len(candidates))
+    return Poses(**columns, found=[candidate is not None for candidate in candidates])
 
 
 def take_in(search: Search, finding: Finding, found: Sequence[Instances], part: int) -> None:
@@ -83,6 +108,7 @@ def take_in(search: Search, finding: Finding, found: Sequence[Instances], part: 
     verdict, level = finding.verdict, search.pipeline.part.levels[-1]
     assert finding.alphas is not None
     poses, width = search.outcome.poses(verdict, search.camera), verdict.hypotheses.width
+    true = search.outcome.true(verdict.hypotheses)
     pose, scores = verdict.hypotheses.pose, verdict.measures["score"].tolist()
     for row, (window, rankings) in enumerate(
         zip(finding.windows, verdict.ranking.tolist(), strict=True)
@@ -94,21 +120,20 @@ def take_in(search: Search, finding: Finding, found: Sequence[Instances], part: 
                 pixels = instances.covered(
                     pose[at], finding.alphas[at], search.outcome.grid, level.cell
                 )
-                own = (poses, row * width + column, scores[row][column], ranking)
+                own = (poses, row * width + column, verdict, true[at], scores[row][column], ranking)
                 candidates.append(Candidate(*own, frame.blocks(pixels), part, window.index))
         frame.add(candidates)
 
 
-def detect(search: Search, found: Sequence[Instances], part: int, min_score: float) -> None:
+def _detect(search: Search, found: Sequence[Instances], part: int, min_score: float) -> None:
     """Add the instances of a `part` to what is `found` in each of the search's frames."""
     if search.pipeline.correlator is None:
         raise InputError("detect: needs search='correlation'; a grid finds one part")
-    search.covering, count = True, found[0].counts[part]
-    if count == 1:
+    tuning, count = search.pipeline.part.tuning, found[0].counts[part]
+    if count == 1 and search.shared is None:
         for finding in search.findings():
             take_in(search, finding, found, part)
         return
-    tuning = search.pipeline.part.tuning
     # Given a count, even a poor guess is set aside, so that the next is another.
     least = min_score if count and not min_score else max(min_score, tuning.ranking.hopeful)
     for scales in search.bands():
@@ -128,7 +153,12 @@ def _rounds(
     batch, pipeline = search.observe(some), search.pipeline
     assert batch.contrasts is not None and pipeline.correlator is not None
     tuning, rows = pipeline.part.tuning, list(range(len(some)))
-    schedule = tuning.meshed_instances if search.meshed else tuning.instances
+    one, several = (
+        (tuning.meshed, tuning.meshed_instances)
+        if search.meshed
+        else (tuning.scaled, tuning.instances)
+    )
+    schedule = one if found[0].counts[part] == 1 else several
     while rows:
         before = [len(found[window.frame].of(part, least)) for window in some]
         claimed = torch.stack([_claimed(found[window.frame], window, least) for window in some])

@@ -302,11 +302,9 @@ class Localizer(Estimator, kind="localizer"):
         part: Part = self.state
         if part.placement.pixels_per_mm is None:
             return None
-        return (
-            Camera.of(camera)
-            if camera is not None
-            else views.camera or (part.reach and part.reach.camera)
-        )
+        if camera is not None:
+            return Camera.of(camera)
+        return views.camera or (part.reach.camera if part.reach else None)
 
     def _scale_range(self, frames: Frames, camera: Camera | None) -> tuple[float, float]:
         if self.scales is not None or camera is None:

@@ -68,6 +68,6 @@ def refine_all(model: "Localizer", views: Views, rough: Poses, camera: Camera | 
             for name, column in columns.items():
                 column[rows[good]] = poses.tensors()[name]
     poses = Poses(**columns).judged(model.min_score)
-    found = poses.column("found") & poses.column("x").isfinite()
+    placed = poses.column("found") & poses.column("x").isfinite()
     kept = {name: getattr(rough, name) for name in ("image_index", "part", "track_id")}
-    return poses.replace(found=found, **kept).to(model.device)
+    return poses.replace(found=placed, **kept).to(model.device)

@@ -12,6 +12,7 @@ from posetorch.geometry.poses import Poses
 from posetorch.localizer.features import sampling
 from posetorch.localizer.hypotheses import Hypotheses
 from posetorch.localizer.model.part import Part
+from posetorch.localizer.pipeline import Verdict
 
 BLOCK = 2  # Pixels along the side of a block, which is explained whole or not at all.
 _DUPLICATE = 0.9  # Whatever the overlap allowed, this share of it is the same instance again.
@@ -38,6 +39,8 @@ class Candidate:
 
     Attributes:
         poses, row: Where its columns are.
+        verdict: What those were made of.
+        pose: (6,) its pivot's, with true angles.
         ranking: Decides between equal scores, which may all be 0 or 1.
         blocks: The frame's that it covers, counted row by row.
         start: The index of the pose that it was refined from, if it was given one.
@@ -45,6 +48,8 @@ class Candidate:
 
     poses: Poses
     row: int
+    verdict: Verdict
+    pose: Tensor
     score: float
     ranking: float
     blocks: Tensor

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,13 +30,17 @@ class Outcome:
     def __init__(self, pipeline: Pipeline) -> None:
         part, charts, self.pipeline = pipeline.part, pipeline.part.charts, pipeline
         self.tuning, self.judge, shape = part.tuning, pipeline.judges[-1], part.shape
-        geometry = shape and (shape.symmetries, shape.surface[:: len(shape.surface) // _PROBES, :3])
+        geometry: Any = shape and (
+            shape.symmetries,
+            shape.surface[:: len(shape.surface) // _PROBES, :3],
+        )
         held = (charts.poles, part.placement.pivot, part.levels[-1].grid, geometry)
         poles, pivot, self.grid, self.geometry = fetched(held)
         self.charts = replace(charts, poles=poles)
         self.placement = replace(part.placement, pivot=pivot)
 
-    def _true(self, hypotheses: Hypotheses) -> Tensor:
+    def true(self, hypotheses: Hypotheses) -> Tensor:
+        """(n, k, 6) their poses with true angles."""
         own = hypotheses.pose
         angles = self.charts.outside(own[..., 2:5], hypotheses.chart)
         return torch.cat([own[..., :2], angles, own[..., 5:]], dim=2)
@@ -46,8 +51,7 @@ class Outcome:
             return None
         (symmetries, points), (rotation, point) = self.geometry, verdict.rigid
         pose, (near, apart) = verdict.hypotheses.pose, self.tuning.confidence.rival
-        between = (rotation[:, None].mT @ rotation[:, :, None]).flatten(3)
-        nearest = symmetries[(between @ symmetries[:, :3, :3].flatten(1).T).argmax(dim=3)]
+        nearest = _nearest(symmetries, rotation[:, None].mT @ rotation[:, :, None])
         ours = perspective.transform(rotation, point)[..., :3, :]
         points = functional.pad(points, (0, 1), value=1.0).T
         drawn = [m @ points for m in (ours[:, :, None], ours[:, None] @ nearest)]
@@ -57,9 +61,21 @@ class Outcome:
         together = torch.cdist(pose[..., :2], pose[..., :2]) < near * radius
         return together & (gaps.amax(dim=3) > apart * size)
 
+    def nearest(self, verdict: Verdict, earlier: Tensor, camera: Camera | None) -> Verdict:
+        """Of the poses that are equal to a `verdict`'s, the nearest to `earlier` ones (n, 6)."""
+        if verdict.rigid is None or camera is None or len(self.geometry[0]) == 1:
+            return verdict
+        (rotation, point), symmetries = verdict.rigid, self.geometry[0]
+        between = rotation.mT @ self.placement.rigid(earlier, camera)[0][:, None]
+        moved = rotation @ _nearest(symmetries, between)[..., :3, :]
+        rigid = Rigid(moved[..., :3], point + moved[..., 3])
+        pose = self.placement.apparent(*rigid, camera)
+        hypotheses = verdict.hypotheses._replace(pose=pose, chart=0 * verdict.hypotheses.chart)
+        return verdict._replace(hypotheses=hypotheses, rigid=rigid)
+
     def scored(self, verdict: Verdict, limits: Limits, camera: Camera | None) -> Verdict:
         """The `verdict` with the measures `score` and `reason`."""
-        measures, tuning, pose = verdict.measures, self.tuning, self._true(verdict.hypotheses)
+        measures, tuning, pose = verdict.measures, self.tuning, self.true(verdict.hypotheses)
         low, high = map(math.log, limits.scales)
         room = (pose[..., 5] - low).minimum(high - pose[..., 5]) + (low == high)
         if verdict.rigid is None:
@@ -70,7 +86,9 @@ class Outcome:
                 > -_HELD,
                 Reason.SIZE_LIMIT: room < _HELD,
             }
-            score = score.where(~sum(causes.values()).bool(), score * tuning.confidence.at_limit)
+            score = score.where(
+                ~torch.stack([*causes.values()]).any(dim=0), score * tuning.confidence.at_limit
+            )
             if camera is not None and "further" in measures:
                 gain = self._gain(pose, measures, camera)
                 causes[Reason.DEPTH] = ~(gain.log().abs() < tuning.ranking.contradiction)
@@ -99,7 +117,7 @@ class Outcome:
 
     def poses(self, verdict: Verdict, camera: Camera | None) -> Poses:
         """A row for each hypothesis of a `scored` verdict in its frames' pixels, frame by frame."""
-        pose, measures = self._true(verdict.hypotheses), verdict.measures
+        pose, measures = self.true(verdict.hypotheses), verdict.measures
         if camera is None:
             poses = self.placement.outward(pose.flatten(0, 1))
         else:
@@ -145,10 +163,15 @@ class Outcome:
         """(n, k, 6, 6) from a change in a hypothesis's numbers to a `Rigid.moved` step."""
         poses = hypotheses.pose.double()[:, :, None] + nudge * torch.eye(7)[:, 1:]
         chart = hypotheses.chart.repeat_interleave(7, dim=1)
-        true = self._true(Hypotheses.of(poses.flatten(1, 2), chart)).view_as(poses)
+        true = self.true(Hypotheses.of(poses.flatten(1, 2), chart)).view_as(poses)
         rotation, point = self.placement.rigid(true, camera)
         turns = (rotation[:, :, 1:] @ rotation[:, :, :1].mT)[..., [2, 0, 1], [1, 2, 0]].rad2deg()
         return torch.cat([turns, point[:, :, 1:] - point[:, :, :1]], dim=3).mT / nudge
+
+
+def _nearest(symmetries: Tensor, turns: Tensor) -> Tensor:
+    """(..., 4, 4) of the `symmetries` (S, 4, 4), the nearest to each of the `turns` (..., 3, 3)."""
+    return symmetries[(turns.flatten(-2) @ symmetries[:, :3, :3].flatten(1).T).argmax(dim=-1)]
 
 
 def _about(arm: Tensor, spread: Tensor) -> Tensor:

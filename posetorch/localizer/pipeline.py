@@ -17,7 +17,7 @@ from posetorch.core import constants
 from posetorch.core.graphs import each_tensor
 from posetorch.data.frames import to_float
 from posetorch.features.pyramid import Atlas
-from posetorch.localizer.features.pyramid import Pyramid, build_pyramid
+from posetorch.localizer.features.pyramid import Memo, Pyramid, build_pyramid
 from posetorch.localizer.hypotheses import Hypotheses, joined, side_by_side, taken
 from posetorch.localizer.model.charts import Tilts, roll_excess
 from posetorch.localizer.model.part import Part
@@ -103,20 +103,32 @@ class Pipeline:
         self.fits_mesh = part.shape is not None and self.traceable and outliers > 0
 
     def pyramid(
-        self, images: Tensor, depth: Tensor | None, lens: Atlas | None, scales: tuple[float, ...]
+        self,
+        images: Tensor,
+        depth: Tensor | None,
+        lens: Atlas | None,
+        scales: tuple[float, ...],
+        memo: Memo | None = None,
     ) -> Pyramid:
         """The features of `images` (n, C, H, W) and `depth` (n, H, W) at the `scales`."""
         part, dtype = self.part, self.like.dtype
         if depth is not None:
             depth = along_rays(depth.to(dtype), part.extractor.depth_kind, lens)
         cells = [level.cell for level in part.levels]
-        return build_pyramid(part.extractor, to_float(images, dtype), depth, cells, scales)
+        return build_pyramid(
+            part.extractor, to_float(images, dtype), depth, cells, scales, memo=memo
+        )
 
     def observe(
-        self, images: Tensor, depth: Tensor | None, lens: Atlas | None, scales: tuple[float, ...]
+        self,
+        images: Tensor,
+        depth: Tensor | None,
+        lens: Atlas | None,
+        scales: tuple[float, ...],
+        memo: Memo | None,
     ) -> tuple[Pyramid, Contrasts | None]:
         """The `pyramid`, and what the correlator sees of it if there is one."""
-        pyramid = self.pyramid(images, depth, lens, scales)
+        pyramid = self.pyramid(images, depth, lens, scales, memo)
         return pyramid, None if self.correlator is None else self.correlator.contrasts(pyramid)
 
     def run(
@@ -268,7 +280,7 @@ class Pipeline:
     def measured(
         self, limits: Limits, scene: Scene, hypotheses: Hypotheses
     ) -> tuple[Hypotheses, dict[str, Tensor]]:
-        """The `hypotheses`, invalid if their roll is; and the measures of the nearest tilt taught."""
+        """The `hypotheses`, invalid if their roll is; and the nearest taught tilt's measures."""
         ends = constants.constant(hypotheses.pose, _ends, self.tilts, _ANY_SCALE)
         within = hypotheses.pose.clamp(*ends[hypotheses.chart].unbind(dim=-2))
         judge, match = self.judges[-1], self.likelihoods[-1].lay(scene, hypotheses.at(within))

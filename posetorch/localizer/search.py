@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,6 +16,7 @@ from posetorch.data.frames import Frames, to_float
 from posetorch.features.channels import measured
 from posetorch.geometry.camera import Camera
 from posetorch.localizer import instances, metric, sizes, windows
+from posetorch.localizer.features.pyramid import Memo
 from posetorch.localizer.hypotheses import Hypotheses
 from posetorch.localizer.outcome import Outcome
 from posetorch.localizer.pipeline import Limits, Pipeline, Verdict
@@ -58,6 +59,18 @@ class Finding(NamedTuple):
 
 
 @dataclass
+class Shared:
+    """What the searches of the same frames for several `parts` have in common.
+
+    Attributes:
+        layers: For each run of whole frames, those of its pyramids.
+    """
+
+    parts: int
+    layers: dict[tuple[int, ...], Memo] = field(default_factory=dict)
+
+
+@dataclass
 class Search:
     """A search of some frames for one part.
 
@@ -73,9 +86,10 @@ class Search:
     camera: Camera | None
     limits: Limits
     scales: tuple[float, ...]
-    starts: float | None
+    starts: int | None
     graphs: Graphs | None
     covering: bool = False
+    shared: Shared | None = None
 
     @property
     def pipeline(self) -> Pipeline:
@@ -183,7 +197,10 @@ class Search:
             return Batch(
                 Scene(self._call(pipeline.pyramid, *given), lens), None, None, start, sight
             )
-        pyramid, contrasts = self._call(pipeline.observe, *given)
+        memo = None  # Tiles keep none, since their frames' layers would not fit the memory.
+        if self.shared is not None and self.graphs is None and form.size == frames.size:
+            memo = self.shared.layers.setdefault(tuple(window.frame for window in some), {})
+        pyramid, contrasts = self._call(pipeline.observe, *given, memo)
         scene = Scene(pyramid, lens)
         if first.box is not None:
             boxes = uploaded([w.box for w in some], like) - uploaded([2 * c for c in corners], like)
@@ -208,8 +225,11 @@ class Search:
         return each_tensor(lambda tensor: tensor[: len(rows)], verdict)
 
     def _run(self, schedule: Schedule, batch: Batch, earlier: Verdict | None = None) -> Verdict:
-        if self.starts is not None and schedule.whitened:
-            schedule = schedule.widened(self.starts / _USUAL_STARTS)
+        times = (self.starts or _USUAL_STARTS) / _USUAL_STARTS
+        if self.shared is not None:
+            times *= self.shared.parts**-self.pipeline.part.tuning.proposing.sharing
+        if times != 1 and schedule.whitened:
+            schedule = schedule.widened(times)
         return self._call(self.pipeline.run, schedule, self.limits, *batch[:4], earlier)
 
     def _placed(self, schedule: Schedule, batch: Batch, verdict: Verdict | None = None) -> Verdict:
@@ -318,4 +338,4 @@ def winners(found: Sequence[Finding], key: Callable[[Window], int]) -> Verdict:
     rankings = verdict.ranking[:, 0].nan_to_num(-math.inf).tolist()
     chosen = {keys[row]: row for row in sorted(range(len(keys)), key=rankings.__getitem__)}
     rows = torch.tensor([chosen[own] for own in sorted(chosen)])
-    return each_tensor(lambda field: field[rows], verdict)
+    return each_tensor(lambda values: values[rows], verdict)

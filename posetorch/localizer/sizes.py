@@ -15,7 +15,7 @@ from posetorch.localizer.propose.correlation import lattice
 
 AROUND_TAUGHT = (0.7, 1.4)  # Of the taught size: what a camera searches by default.
 _SPANS = (0.1, 1.25)  # A part's diameter over the frame's short side; no view shows all of it.
-_LEAST_RANGED = 24.0  # Pixels across: with depth, a part may be this small.
+_LEAST_RANGED = 32.0  # Pixels across: with depth, a part may be this small.
 _NEAREST = 1.5  # Radii from the camera.
 _BAND = 7  # The most rungs that share one budget of hypotheses.
 _RUNG_REACH = 2 ** (0.75 / RUNGS_PER_OCTAVE)  # A rung serves sizes within this, with overlap.

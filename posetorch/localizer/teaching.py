@@ -15,6 +15,7 @@ from posetorch.localizer.model.part import Part, Reach
 from posetorch.localizer.model.shape import DRAWN_FACES, MOST_FACES, make_shape
 from posetorch.localizer.model.surface import simplified
 from posetorch.localizer.sizes import AROUND_TAUGHT
+from posetorch.localizer.tuning import Ranking, Tuning
 from posetorch.render.cad import extent, read_mesh
 from posetorch.render.mesh import Mesh
 from posetorch.render.views import render_views
@@ -87,10 +88,13 @@ def with_mesh(part: Part, views: Views) -> Part:
         distance = placement.focal / placement.pixels_per_mm
         if placement.pivot is not None:
             pivot = placement.pivot.cpu().float() / placement.pixels_per_mm
-    tuning = part.tuning
-    if is_plain(mesh):
-        tuning = replace(tuning, ranking=replace(tuning.ranking, shift_weight=0.0))
-    return replace(part, shape=make_shape(mesh, placement.up, pivot, distance), tuning=tuning)
+    shape = make_shape(mesh, placement.up, pivot, distance)
+    return replace(part, shape=shape, tuning=tuning_for(mesh))
+
+
+def tuning_for(mesh: Mesh) -> Tuning:
+    """The constants for a part that is taught from this `mesh`."""
+    return Tuning(ranking=Ranking(shift_weight=0.0)) if is_plain(mesh) else Tuning()
 
 
 def is_plain(mesh: Mesh) -> bool:

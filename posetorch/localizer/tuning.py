@@ -31,6 +31,7 @@ class Proposing(Record, kind="tuning.proposing"):
     neighbors: tuple[int, int] = (4, 12)
     local_reach: int = 3  # Places each way around a hypothesis: a third of the part's radius.
     restart_tilt: float = 12.0  # Degrees: just past the basin of a wrong tilt.
+    sharing: float = 1 / 3  # Each of n parts gets n to minus this of the hypotheses: 8 get half.
     grid_angle: float = 12.0  # Degrees between nodes: the rim moves about a cell and a half.
 
 

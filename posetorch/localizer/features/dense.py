@@ -1,6 +1,6 @@
 """The default features: log opponent colour, edge directions and the slope of depth."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from posetorch.core import constants
 from posetorch.features import filters
-from posetorch.features.channels import Channel, Edges, measured
+from posetorch.features.channels import Channel, Color, Edges, Gray, measured
 from posetorch.features.pyramid import Layer, octaves
 from posetorch.localizer.features import slopes
 from posetorch.localizer.features.planes import BRIGHTNESS, LEAST_RISE, Extractor, Plane
@@ -62,6 +62,12 @@ class DenseFeatures(Extractor, kind="features.dense"):
         rise = max(float(across.hypot(down).nanmedian().nan_to_num()) / gap, LEAST_RISE)
         jump = max(_JUMP * rise, _LEAST_JUMP)
         return replace(self, depth_unit=jump / _JUMP * cell, jump=jump)
+
+    def recipe(self) -> Hashable:
+        kinds = tuple(map(type, self.channels))
+        if not set(kinds) <= {Gray, Color, Edges}:  # Depth is in the part's own units.
+            return None
+        return kinds, tuple(plane.noise for plane in self.planes), self.blur, self.log_offset
 
     def prepared(self, depth: Tensor) -> Tensor:
         """(n, j, H, W): the planes that are resized to each scale, first the share with depth."""

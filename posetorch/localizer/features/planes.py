@@ -1,6 +1,6 @@
 """What is assumed of each feature plane, and the interface of what computes them."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -105,6 +105,10 @@ class Extractor(Record):
         Float `masks` (n, 1, H, W) become one more plane, filtered like the others.
         """
         raise NotImplementedError
+
+    def recipe(self) -> Hashable:
+        """Equal for extractors whose `layers` are; None if they suit this part alone."""
+        return None
 
     def prepared(self, depth: Tensor) -> Tensor:
         """`depth` (n, H, W) as `raw` and `layers` take it, after the work that all scales share."""

@@ -1,16 +1,17 @@
 """The pyramid: a batch of frames' features at each cell size, on a fixed ladder of scales."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from posetorch.core import constants
-from posetorch.features.pyramid import Atlas
+from posetorch.features.pyramid import Atlas, Layer
 from posetorch.localizer.features.planes import Extractor
 
+Memo = dict[Hashable, list[Layer]]
 RUNGS_PER_OCTAVE = 3  # Refining bridges the 12% to the nearest; a fourth rung gains no recall.
 _REACH = 0.6  # How many rungs' steps beyond itself the last rung may serve.
 _CACHED = 2**18  # The pixels whose planes stay in a CPU's cache.
@@ -57,8 +58,12 @@ def build_pyramid(
     scales: tuple[float, ...],
     masks: Tensor | None = None,
     outline: Tensor | None = None,
+    memo: Memo | None = None,
 ) -> Pyramid:
-    """The `Extractor.layers` of float `images` (n, C, H, W) at each of the `scales`."""
+    """The `Extractor.layers` of float `images` (n, C, H, W) at each of the `scales`.
+
+    A `memo` keeps the layers of these frames, for other parts whose cells are on the ladder too.
+    """
     size = (images.shape[2], images.shape[3])
     some = max(1, _CACHED // math.prod(size)) if images.is_cpu else len(images)
     runs = []
@@ -66,7 +71,12 @@ def build_pyramid(
         rows = slice(start, start + some)
         shown, lifted = (planes if planes is None else planes[rows] for planes in (masks, outline))
         ranged = extractor.prepared(depth[rows]) if depth is not None and extractor.senses else None
-        by_scale = [extractor.layers(images[rows], ranged, shown, lifted, cells, s) for s in scales]
+        by_scale, known = [], {} if memo is None or extractor.recipe() is None else memo
+        for scale in scales:
+            key = (extractor.recipe(), start, *(round(cell * scale, 6) for cell in cells))
+            if key not in known:
+                known[key] = extractor.layers(images[rows], ranged, shown, lifted, cells, scale)
+            by_scale.append(known[key])
         runs.append([Atlas.of(layers) for layers in zip(*by_scale, strict=True)])
     levels = runs[0]
     if len(runs) > 1:

@@ -1,0 +1,217 @@
+"""From a CAD file and a camera alone: the localiser on real frames, and on troublesome ones.
+
+python experiments/cad.py WORK --data FOLDER [ycbv video lmo piles troubles blur generated]
+
+FOLDER has those sets in BOP's layout. WORK keeps the models between runs.
+"""
+
+import argparse
+import json
+import time
+from pathlib import Path
+
+import torch
+from real import LMO_TUNING, errors, is_right, read_frames, retuned, sizes, teach
+from scipy.spatial.transform import Rotation
+from scipy.stats import chi2
+from torch.nn import functional
+
+import posetorch as pt
+from posetorch.data.frames import to_bytes, to_float
+from posetorch.datasets import tabletop
+from posetorch.datasets.varied import VariedPart
+from posetorch.features import filters
+from posetorch.geometry import rotations
+
+STEPS = torch.arange(1, 11)  # BOP's thresholds, in 5% of the diameter and in 5 pixels.
+TROUBLES = ("blue", "printed", "further", "near", "thin", "two_sided")
+
+
+def objects(folder):
+    """The numbers of those that the frames show."""
+    return sorted({obj for *_, truths in read_frames(folder) for obj in truths})
+
+
+def listed(folder, obj):
+    """The object's diameter and symmetries, as its data set gives them."""
+    entry = json.loads((folder / "models/models_info.json").read_text())[str(obj)]
+    return entry["diameter"], pt.symmetries(entry).float()
+
+
+def targets(folder, obj, work, depth, alter=None):
+    """For each frame with `obj`: the model, its best guess, the truths, the camera, the seconds."""
+    model = teach(folder, obj, work)
+    model.min_score = 0
+    for image, ranges, camera, truths in read_frames(folder):
+        if obj in truths:
+            image, start = alter(image) if alter else image, time.process_time()
+            pose = model.predict(image, ranges if depth else None, camera)
+            yield model, pose, truths[obj], camera, time.process_time() - start
+
+
+def judged(folder, obj, work, depth):
+    """(m, 5) for each target: found, right, within 20 pixels, its average recall, seconds."""
+    (diameter, same), rows = listed(folder, obj), []
+    for model, pose, truths, camera, seconds in targets(folder, obj, work, depth):
+        surface, drawn = (e.min() for e in errors(model, pose.matrix, truths, same, camera))
+        recall = torch.cat([surface < 0.05 * diameter * STEPS, drawn < 5 * STEPS]).float().mean()
+        right = is_right(model, pose.matrix, truths, same, camera)
+        rows.append([*map(float, (pose.score >= 0.5, right, drawn < 20, recall)), seconds])
+    return torch.tensor(rows)
+
+
+def summarise(name, tables):
+    """Print the figures of some objects' `judged` targets."""
+    found, right, near, recall, seconds = torch.cat(tables).T
+    print(
+        f"{name}: {len(found)} targets, found {found.mean():.1%}, wrong of those"
+        f" {1 - right[found > 0].mean():.1%} (over 20 px: {1 - near[found > 0].mean():.1%}), recall"
+        f" {recall.mean():.3f}, {seconds.median():.2f} s; by object",
+        *(f"{table[:, 3].mean():.2f}" for table in tables),
+    )
+
+
+def ranged(folder, work):
+    """A set with depth, which is tried without it too."""
+    for depth in (True, False):
+        tables = [judged(folder, obj, work, depth) for obj in objects(folder)]
+        summarise(f"{folder.name}, {'with depth' if depth else 'in colour'}", tables)
+
+
+def lmo(folder, work):
+    """Whole colour frames, with the objects that constants were chosen on apart."""
+    tables = {obj: judged(folder, obj, work, False) for obj in objects(folder)}
+    for name, tuned in (("tuned on", {True}), ("others", {False}), ("all", {True, False})):
+        summarise(f"lmo, {name}", [t for o, t in tables.items() if (o in LMO_TUNING) in tuned])
+
+
+def outline_gaps(model, estimates, truths, camera):
+    """(k, m) the Hausdorff distance in pixels between the parts as they are drawn."""
+    points = functional.pad(model.state.shape.surface[::4, :3], (0, 1), value=1.0)
+    points = model.state.shape.to_mesh @ points.T
+    ours, theirs = (camera.project((m @ points)[:, :3].mT) for m in (estimates, truths))
+    gaps = torch.zeros(len(ours), len(theirs))
+    for row, drawn in zip(gaps, ours, strict=True):
+        apart = torch.cdist(drawn[None], theirs)
+        row[:] = apart.amin(dim=1).amax(dim=1).maximum(apart.amin(dim=2).amax(dim=1))
+    return gaps
+
+
+def piles(folder, work):
+    """Every instance of every part, judged by its outline."""
+    parts = {str(obj): teach(folder, obj, work) for obj in objects(folder)}
+    counts, start = torch.zeros(len(parts), 3, dtype=torch.int64), time.process_time()
+    for image, depth, camera, truths in read_frames(folder):
+        poses = pt.PartSet(parts).detect(image, depth, camera)
+        for index, (name, model) in enumerate(parts.items()):
+            own, true = (
+                poses.matrix[poses.part == index],
+                truths.get(int(name), torch.zeros(0, 4, 4)),
+            )
+            near = outline_gaps(model, own, true, camera) < 12 + sizes(model, true, camera) / 10
+            counts[index] += torch.tensor([len(true), near.any(0).sum(), (~near.any(1)).sum()])
+    for name, (true, hit, false) in zip(parts, counts.tolist(), strict=True):
+        print(f"{folder.name}, object {name}: {hit} of {true} found, and {false} false")
+    print(f"{(time.process_time() - start) / len(read_frames(folder)):.1f} s a frame")
+
+
+def verdicts(folder, work, depth, alter=None):
+    """(m, 3) found, right (9 degrees, 5 pixels, 5% of the distance), and the distance's error."""
+    rows = []
+    for model, pose, (truth,), camera, _ in targets(folder, 1, work, depth, alter):
+        ours, same = pose.matrix[0], truth @ model.symmetries
+        degrees = rotations.geodesic(ours[:3, :3].expand(len(same), 3, 3), same[:, :3, :3])
+        nearest = same[degrees.argmin()]
+        pixels = (camera.project(ours[:3, 3]) - camera.project(nearest[:3, 3])).norm()
+        further = float(ours[2, 3] / nearest[2, 3] - 1)
+        right = degrees.min() < 9 and pixels < 5 and abs(further) < 0.05
+        rows.append([float(pose.score >= 0.5), float(right), further])
+    return torch.tensor(rows)
+
+
+def troubles(folder, work, alter=None, how=""):
+    """Each scene set, with depth and without."""
+    for name in TROUBLES:
+        words = []
+        for depth in (True, False):
+            found, right, further = verdicts(folder / name, work, depth, alter).T
+            words.append(
+                f"{(found * right).mean():.0%} right, {(found * (1 - right)).mean():.0%} wrong,"
+                f" distance {further.median():+.1%}"
+            )
+        print(f"{name}{how}: with depth {words[0]}; in colour {words[1]}")
+    if alter is None:
+        piles(folder / "stacked", work)
+
+
+def blur(folder, work):
+    """The same under 2 pixels of defocus, and a streak of 9."""
+
+    def defocus(image):
+        return to_bytes(filters.gaussian_blur(to_float(image[None]), 2.0)[0])
+
+    def streak(image):
+        return to_bytes(functional.avg_pool2d(to_float(image), (1, 9), 1, (0, 4), False, False))
+
+    for alter in (defocus, streak):
+        troubles(folder.parent / "troubles", work, alter, f", {alter.__name__}")
+
+
+def generated(_, work, seeds=range(300, 308), frames=20):
+    """Parts about 80 pixels long in clutter: the errors, and how often the covariance holds."""
+    tables = {True: [], False: []}
+    for seed in seeds:
+        mesh, camera = (
+            VariedPart.of(seed).mesh if seed % 4 else tabletop.figurine(seed),
+            tabletop.CAMERA,
+        )
+        away = float(camera.focal * torch.pdist(mesh.vertices[::5]).max() / 80)
+        if not (file := work / f"generated-{seed}.safetensors").exists():
+            pt.Localizer.from_mesh(mesh, camera, distance=away).save(file)
+        model, truths = (
+            retuned(pt.load(file)),
+            tabletop.random_transforms(frames, (away / 1.1, away * 1.1), seed),
+        )
+        shots = [
+            tabletop.photograph([mesh], truth[None], tabletop.Conditions(), 100 * seed + row)
+            for row, truth in enumerate(truths)
+        ]
+        images, ranges = map(torch.stack, zip(*shots, strict=True))
+        for depth, table in tables.items():
+            poses = model.predict(images, ranges if depth else None)
+            table.append(deviations(model, poses[poses.found], truths[poses.found]))
+    for depth, table in tables.items():
+        degrees, squares = torch.cat(table).T
+        print(
+            f"generated, {'with depth' if depth else 'in colour'}: found"
+            f" {len(degrees) / frames / len(seeds):.0%}, median {degrees.median():.2f} degrees"
+            f" (worst part {max(t[:, 0].median() for t in table):.2f}), within the 95% region"
+            f" {(squares < chi2.ppf(0.95, 6)).float().mean():.0%}"
+        )
+
+
+def deviations(model, poses, truths):
+    """(m, 2) each pose's error in degrees up to symmetry, and its squared Mahalanobis distance."""
+    rows = []
+    for ours, spread, truth in zip(poses.matrix, poses.covariance, truths, strict=True):
+        same = truth @ model.symmetries
+        turns = same[:, :3, :3] @ ours[:3, :3].T
+        best = turns.diagonal(dim1=1, dim2=2).sum(dim=1).argmax()
+        turn = torch.tensor(Rotation.from_matrix(turns[best]).as_rotvec(degrees=True))
+        error = torch.cat([turn, same[best, :3, 3] - ours[:3, 3]])
+        rows.append([turn.norm(), error @ torch.linalg.solve(spread.double(), error)])
+    return torch.tensor(rows).view(-1, 2)
+
+
+SETS = {"ycbv": ranged, "video": ranged, "lmo": lmo, "piles": piles}
+SETS |= {"troubles": troubles, "blur": blur, "generated": generated}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("sets", nargs="*", default=list(SETS))
+    parser.add_argument("--data", type=Path, default=Path())
+    given = parser.parse_intermixed_args()
+    given.work.mkdir(parents=True, exist_ok=True)
+    for name in given.sets:
+        SETS[name](given.data / name, given.work)

@@ -1,0 +1,209 @@
+"""`Tracker`: instances that are followed from frame to frame."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from posetorch.core.errors import InputError
+from posetorch.core.graphs import each_tensor
+from posetorch.data.frames import Frames
+from posetorch.geometry import rotations
+from posetorch.geometry.poses import Poses
+from posetorch.localizer import detection, following
+from posetorch.localizer.estimator import Localizer
+from posetorch.localizer.instances import Candidate, Instances
+from posetorch.localizer.parts import PartSet
+from posetorch.localizer.search import Search
+from posetorch.localizer.tuning import Schedule
+from posetorch.localizer.watch import Watch
+
+_PATIENCE = 30  # Frames for which a lost instance keeps its id: a second of video.
+_DROP = 0.25  # A score that falls by this in one frame may be of a pose that lags behind.
+
+
+@dataclass(eq=False)
+class Track:
+    """One instance.
+
+    Attributes:
+        pose, earlier: (6,) its pivot's when it was last seen, and in the frame before that.
+        lost: For how many frames it has not been seen.
+    """
+
+    id: int
+    part: int
+    pose: Tensor
+    earlier: Tensor | None = None
+    lost: int = 0
+    score: float = 1.0
+
+    def expected(self) -> Tensor:
+        """(6,) its next pose, if it goes on as it did."""
+        if self.earlier is None:
+            return self.pose
+        now, before = rotations.composed(torch.stack([self.pose, self.earlier])[:, 2:5], "zxy")
+        pitch, yaw, roll = rotations.to_angles(now @ before.T @ now)
+        place = 2 * self.pose[:2] - self.earlier[:2]
+        return torch.cat([place, torch.stack([roll, pitch, yaw]), self.pose[5:]])
+
+
+class Tracker:
+    """Finds the instances in a film, follows them, reports their loss and finds them again.
+
+    Args:
+        model: A fitted `Localizer`, or a `PartSet`.
+        counts, overlap: As `detect` takes them. While it holds `counts`, it does not search.
+    """
+
+    def __init__(
+        self,
+        model: Localizer | PartSet,
+        *,
+        counts: int | Mapping[str, int | None] | None = None,
+        overlap: float | None = None,
+    ) -> None:
+        self.model, self.counts, self.overlap = model, counts, overlap
+        self._parts = model if isinstance(model, PartSet) else PartSet({"the model": model})
+        self._parts.counts_of(counts)
+        self._tracks: list[Track] = []
+        self._given: Poses | None = None
+        self._ids, self._watch = itertools.count(), Watch()
+
+    def start(self, poses: Poses) -> None:
+        """Drop what is held, and begin from `poses`, as `refine_poses` takes them."""
+        if not isinstance(poses, Poses):
+            raise InputError(f"poses: expected Poses, got {type(poses).__name__}")
+        parts = range(len(self._parts))
+        if poses.part is None and len(parts) > 1 and len(poses):
+            raise InputError("poses: expected each row's part, since there are several")
+        if poses.part is not None and not set(poses.part.tolist()) <= set(parts):
+            raise InputError(f"poses: a part is not an index into {self._parts.names}")
+        self._tracks, self._given, self._watch = [], poses.to("cpu"), Watch()
+
+    def step(
+        self, image: Any, depth: Any = None, camera: Any = None, *, bgr: bool = False
+    ) -> Poses:
+        """A row for each instance that is held after this frame, in the order of `track_id`.
+
+        A lost one is not `found`. It keeps its row and its id for 30 frames.
+        """
+        views, models = self._parts.inputs(image, depth, camera, bgr), self._models
+        if len(views) != 1:
+            raise InputError(f"image: a tracker takes one frame at a time, got {len(views)}")
+        lenses = [model.camera_for(views, camera) for model in models]
+        with models[0].computing(torch.inference_mode):
+            (frames,) = models[0].batches(views, "tracking")
+            searches = [m.search_of(frames, c, True) for m, c in zip(models, lenses, strict=True)]
+            self._take_given(searches)
+            counts = self._parts.counts_of(self.counts)
+            (frame,) = detection.blank_instances(models, frames, counts, self.overlap)
+            for part, search in enumerate(searches):
+                self._follow(search, [t for t in self._tracks if t.part == part], frame)
+            held = self._held(frame)
+            lost = [track for track in self._tracks if track not in held]
+            urgent = not held or any(not track.lost for track in lost)
+            full = all(sum(t.part == part for t in held) == n for part, n in enumerate(counts))
+            if not full and self._watch.due(frames, frame, urgent, bool(lost)):
+                self._search(searches, frames, frame)
+            return self._settle(frame, lenses)
+
+    @property
+    def _models(self) -> list[Localizer]:
+        return list(self._parts.parts.values())
+
+    def _take_given(self, searches: Sequence[Search]) -> None:
+        given, self._given = self._given, None
+        if given is None:
+            return
+        for row in range(len(given)):
+            search = searches[part := int(given.column("part", 0)[row])]
+            (pose,) = following.starts_of(search.outcome.placement, given[row], search.camera)
+            if pose.isfinite().all():
+                self._tracks.append(Track(next(self._ids), part, pose.to(search.outcome.grid)))
+
+    def _refine(
+        self,
+        search: Search,
+        tracks: list[Track],
+        starts: list[Tensor],
+        frame: Instances,
+        how: Schedule,
+    ) -> None:
+        """Add what the schedule `how` makes of each track's start to the `frame`'s candidates."""
+        if not tracks or not (good := following.usable(search, poses := torch.stack(starts))).any():
+            return
+        tracks = list(itertools.compress(tracks, good.tolist()))
+        for finding in replace(search, covering=True).refined([0] * len(tracks), poses[good], how):
+            own = [tracks[window.index or 0] for window in finding.windows]
+            lately = torch.stack([track.pose for track in own])
+            verdict = search.outcome.nearest(finding.verdict, lately, search.camera)
+            named = [replace(w, index=t.id) for w, t in zip(finding.windows, own, strict=True)]
+            finding = finding._replace(windows=named, verdict=verdict)
+            detection.take_in(search, finding, [frame], own[0].part)
+
+    def _follow(self, search: Search, tracks: list[Track], frame: Instances) -> None:
+        """A few steps from where each is expected; if those fail, more from where it was too."""
+        tuning, tracks = search.pipeline.part.tuning, [t for t in tracks if not t.lost]
+        moving = [track for track in tracks if track.earlier is not None]
+        self._refine(search, moving, [t.expected() for t in moving], frame, tuning.followed)
+        scores = {candidate.start: candidate.score for candidate in reversed(frame.candidates)}
+        least = self._models[tracks[0].part].min_score if tracks else 0
+        doubted = [t for t in tracks if scores.get(t.id, -1) < max(least, t.score - _DROP)]
+        again = [track for track in doubted if track in moving]
+        starts = [t.pose for t in doubted] + [t.expected() for t in again]
+        self._refine(search, doubted + again, starts, frame, tuning.given)
+
+    def _instances(self, frame: Instances) -> list[Candidate]:
+        """Those that score enough. Even with a `min_score` of 0, a mere guess is not followed."""
+        models = enumerate(self._models)
+        return [c for part, m in models for c in frame.of(part, m.min_score or detection.EVEN)]
+
+    def _held(self, frame: Instances) -> dict[Track, Candidate]:
+        best = {candidate.start: candidate for candidate in reversed(self._instances(frame))}
+        return {track: best[track.id] for track in self._tracks if track.id in best}
+
+    def _search(self, searches: Sequence[Search], frames: Frames, frame: Instances) -> None:
+        """Search the whole frame, and give each new instance the nearest track that is free."""
+        before = len(self._instances(frame))
+        lenses = [search.camera for search in searches]
+        detection.search_all(self._models, frames, lenses, [frame], detection.EVEN)
+        held = self._held(frame)
+        new = [c for c in self._instances(frame) if c not in held.values()]
+        pairs = [(t, c) for t in self._tracks if t not in held for c in new if c.part == t.part]
+        pairs.sort(key=lambda pair: float((pair[0].pose - pair[1].pose)[:2].norm()))
+        for track, candidate in pairs:
+            if track not in held and candidate in new:
+                new.remove(held.setdefault(track, candidate))
+                self._resume(searches[track.part], track, candidate)
+        for candidate in new:
+            self._tracks.append(Track(next(self._ids), candidate.part, candidate.pose, lost=1))
+            candidate.start = self._tracks[-1].id
+        self._watch.searched(frames, frame, len(self._instances(frame)) > before)
+
+    @staticmethod
+    def _resume(search: Search, track: Track, candidate: Candidate) -> None:
+        """Make a `candidate` the `track`'s, in the equal pose that is nearest to its last."""
+        row, column = divmod(candidate.row, candidate.verdict.hypotheses.width)
+        verdict = each_tensor(lambda field: field[row, column][None, None], candidate.verdict)
+        verdict = search.outcome.nearest(verdict, track.pose[None], search.camera)
+        candidate.poses, candidate.row = search.outcome.poses(verdict, search.camera), 0
+        candidate.pose, candidate.start = search.outcome.true(verdict.hypotheses)[0, 0], track.id
+        track.lost = max(track.lost, 1)  # A jump is no velocity.
+
+    def _settle(self, frame: Instances, lenses: Sequence[Any]) -> Poses:
+        """Move the tracks on to this `frame`, and list them."""
+        held, models = self._held(frame), self._models
+        for track in self._tracks:
+            if track in held:
+                track.earlier = None if track.lost else track.pose
+                track.pose, track.score = held[track].pose, held[track].score
+            track.lost = 0 if track in held else track.lost + 1
+        tracks = self._tracks = [track for track in self._tracks if track.lost <= _PATIENCE]
+        poses = detection.tabled([held.get(track) for track in tracks], models, lenses)
+        several = isinstance(self.model, PartSet)
+        indices = {"track_id": [t.id for t in tracks], "part": [t.part for t in tracks]}
+        return poses.replace(**indices | ({} if several else {"part": None})).to(models[0].device)
