@@ -27,7 +27,7 @@ from posetorch.features.channels import (
 from posetorch.features.wavelets import check_wavelet
 from posetorch.geometry.camera import Camera
 from posetorch.geometry.poses import ANGLES, Poses, Reason
-from posetorch.localizer import detection, following, sizes, teaching
+from posetorch.localizer import detection, following, picture, sizes, teaching
 from posetorch.localizer.features.dense import DenseFeatures
 from posetorch.localizer.features.planes import Extractor
 from posetorch.localizer.features.pyramid import ladder, rung
@@ -187,6 +187,31 @@ class Localizer(Estimator, kind="localizer"):
         rendered, reach = teaching.mesh_views(mesh, camera, distance, units, **views)
         self.remember(replace(self.fit(rendered).state, reach=reach))
         return self
+
+    @classmethod
+    def from_image(cls, image: Any, **options: Any) -> Self:
+        """A model fitted by `teach_image`. `options` are its own, or the constructor's."""
+        own = {n: options.pop(n) for n in list(options) if n not in records.fields(cls)}
+        return cls(**options).teach_image(image, **own)
+
+    def teach_image(
+        self,
+        image: Any,
+        mask: Any = None,
+        box: Any = None,
+        origin: Any = None,
+        *,
+        bgr: bool = False,
+    ) -> Self:
+        """Learn a flat part from one picture, for its x, y and roll; and scale, given `scales`.
+
+        Args:
+            mask: (H, W) true on the part, or a path. By default the picture's alpha.
+            box: The x, y, width and height of the piece of the picture to learn.
+            origin: The x and y in the picture of the point to report. By default the centre of
+                the `box`, or of the picture.
+        """
+        return self.fit(picture.read(image, mask, box, origin, bgr).views())
 
     @property
     def mesh(self) -> Mesh | None:
