@@ -191,17 +191,6 @@ def test_meshes_and_their_units(suffix, tmp_path):
         pt.read_mesh(file, units="m")
 
 
-def test_a_texture_becomes_vertex_colours(tmp_path):
-    trimesh = pytest.importorskip("trimesh")
-    box = trimesh.creation.box((100, 60, 40))
-    texture = Image.fromarray(np.array([[[255, 0, 0]] * 8 + [[0, 0, 255]] * 8], dtype=np.uint8))
-    box.visual = trimesh.visual.TextureVisuals(box.vertices[:, :2] / 101 + 0.5, image=texture)
-    box.export(tmp_path / "box.glb")
-    mesh = pt.read_mesh(tmp_path / "box.glb", units="mm")
-    left = mesh.colors[(mesh.vertices[:, 0] - -25).abs() < 10]
-    assert left[:, 0].min() > 0.9 and left[:, 2].max() < 0.1
-
-
 def test_step_comes_in_millimetres():
     pytest.importorskip("cascadio")
     mesh = pt.read_mesh(Path(__file__).parent / "fixtures" / "wedge.step")

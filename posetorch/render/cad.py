@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from posetorch.core.errors import InputError, choice
 from posetorch.io import meshes
-from posetorch.render.mesh import Mesh
+from posetorch.render.mesh import GRAY, Mesh
+from posetorch.render.texture import Texture
 
 MILLIMETRES = {"mm": 1.0, "cm": 10.0, "m": 1000.0, "in": 25.4, "inch": 25.4}
 _PLAUSIBLE = (2.0, 10_000.0)  # mm, of a part's longest side.
@@ -29,8 +31,7 @@ def read_mesh(source: str | Path | Mesh, units: str | None = None) -> Mesh:
             if units != "mm":
                 raise InputError("units: a STEP file states its own")
             gain = 1000.0  # trimesh gives it in metres.
-        vertices, faces, colors, closed = meshes.read_mesh(source)
-        mesh = Mesh(vertices * gain, faces, colors, closed)
+        mesh = _from_file(meshes.read_mesh(source), gain)
     else:
         raise InputError(f"mesh: expected a path or a Mesh, got {type(source).__name__}")
     longest = float(extent(mesh).max())
@@ -40,6 +41,16 @@ def read_mesh(source: str | Path | Mesh, units: str | None = None) -> Mesh:
             f" implausible; set units to one of {', '.join(MILLIMETRES)}"
         )
     return mesh
+
+
+def _from_file(file: meshes.MeshFile, gain: float) -> Mesh:
+    tint = torch.from_numpy(file.tint).float()
+    painted, tint = not tint.isnan().all(), tint.nan_to_num(GRAY)
+    if not file.images:
+        return Mesh(file.vertices * gain, file.faces, tint, file.closed, painted)
+    images = [torch.from_numpy(image).movedim(2, 0) for image in file.images]
+    texture = Texture(images, torch.from_numpy(file.uv).float(), torch.from_numpy(file.index), tint)
+    return Mesh(file.vertices * gain, file.faces, closed=file.closed, texture=texture)
 
 
 def extent(mesh: Mesh) -> Tensor:

@@ -12,6 +12,7 @@ from posetorch.core import limits
 from posetorch.core.errors import InputError
 from posetorch.core.records import Record
 from posetorch.geometry.poses import as_tensor
+from posetorch.render.texture import Texture
 
 GRAY = 0.7  # Stands in for a colour that is not given.
 
@@ -26,6 +27,8 @@ class Mesh(Record, kind="mesh"):
         closed: Whether the inside can never be seen, which halves the drawing.
         painted: Whether the colours are the part's own, and not a gray that stands in for
             them. By default, whether `colors` are given.
+        texture: What is drawn in place of `colors`, or None. Without `colors`, they are
+            sampled from it.
     """
 
     def __init__(
@@ -35,6 +38,7 @@ class Mesh(Record, kind="mesh"):
         colors: Any = None,
         closed: bool = False,
         painted: bool | None = None,
+        texture: Texture | None = None,
     ) -> None:
         self.vertices = as_tensor("vertices", vertices, torch.float32).cpu()
         self.faces = as_tensor("faces", faces, torch.int64).cpu()
@@ -44,6 +48,11 @@ class Mesh(Record, kind="mesh"):
         limits.within(len(self.faces), limits.FACES, "faces", "mesh")
         if self.faces.min() < 0 or self.faces.max() >= len(self.vertices):
             raise InputError("faces: one names a vertex that is not there")
+        self.texture = texture
+        if texture is not None and len(texture.uv) != len(self.vertices):
+            raise InputError(f"texture: {len(texture.uv)} rows for {len(self.vertices)} vertices")
+        if texture is not None and colors is None:
+            colors = texture.colors()
         self.painted = colors is not None if painted is None else bool(painted)
         self.colors = as_tensor("colors", GRAY if colors is None else colors, torch.float32).cpu()
         if self.colors.shape not in ((), (3,), self.vertices.shape):
@@ -59,7 +68,7 @@ class Mesh(Record, kind="mesh"):
             return False
         pairs = zip(self.arguments().values(), other.arguments().values(), strict=True)
         return all(
-            a.equal(b) if isinstance(a, Tensor) and isinstance(b, Tensor) else a is b
+            a.equal(b) if isinstance(a, Tensor) and isinstance(b, Tensor) else a == b
             for a, b in pairs
         )
 
@@ -67,8 +76,12 @@ class Mesh(Record, kind="mesh"):
         return hash(repr(self))
 
     def replace(self, **changes: Any) -> "Mesh":
-        """A copy with other values for some of the constructor's arguments."""
-        return Mesh(**self.arguments() | changes)
+        """A copy with other values for some of the constructor's arguments.
+
+        New `colors` take the place of a texture.
+        """
+        bare = {"texture": None} if "colors" in changes else {}
+        return Mesh(**self.arguments() | bare | changes)
 
     @cached_property
     def normals(self) -> Tensor:
@@ -77,6 +90,12 @@ class Mesh(Record, kind="mesh"):
         areas = torch.linalg.cross(b - a, c - a).repeat_interleave(3, dim=0)
         sums = torch.zeros_like(self.vertices).index_add_(0, self.faces.flatten(), areas)
         return functional.normalize(sums, dim=1)
+
+    @cached_property
+    def texel_density(self) -> Tensor:
+        """(pictures,) the mean texels per mm of each picture in `texture`."""
+        assert self.texture is not None
+        return self.texture.density(self.vertices, self.faces)
 
     def moved(self, shift: Any = 0.0, rotation: Tensor | None = None) -> "Mesh":
         """A copy turned by `rotation` (3, 3), and then shifted."""
@@ -87,10 +106,14 @@ class Mesh(Record, kind="mesh"):
     def join(parts: Sequence["Mesh"]) -> "Mesh":
         """All the `parts` as one mesh."""
         starts = torch.tensor([0] + [len(p.vertices) for p in parts]).cumsum(0)
+        texture = None
+        if any(p.texture for p in parts):
+            texture = Texture.join([p.texture or Texture.plain(p.colors) for p in parts])
         return Mesh(
             torch.cat([p.vertices for p in parts]),
             torch.cat([p.faces + start for p, start in zip(parts, starts, strict=False)]),
             torch.cat([p.colors for p in parts]),
             all(p.closed for p in parts),
             any(p.painted for p in parts),
+            texture,
         )

@@ -45,17 +45,23 @@ def _rows(name: str, value: Any, count: int, *shape: int) -> Tensor:
         ) from error
 
 
-def _shade(mesh: Mesh, rotation: Tensor, light: Tensor, ambient: Tensor, shine: float) -> Tensor:
-    """(n, V, 3) vertex colours: ambient, Lambertian, and a Blinn-Phong highlight."""
-    normals = mesh.normals.to(rotation) @ rotation.mT
-    if not mesh.closed:
-        normals = normals.where(normals[..., 2:] <= 0, -normals)
-    toward = functional.normalize(light, dim=1)
-    halfway = functional.normalize(toward - light.new_tensor([0, 0, 1]), dim=1)
-    facing, mirror = (normals @ torch.stack([toward, halfway], dim=2)).relu().split(1, 2)
-    ambient = ambient[:, None, None]
-    diffuse = ambient + (1 - ambient) * facing
-    return (mesh.colors.to(rotation) * diffuse + shine * mirror**12).clamp_max(1)
+def _shade(
+    mesh: Mesh, rotation: Tensor, light: Tensor, ambient: Tensor, shine: float
+) -> tuple[Tensor, Tensor | None]:
+    """(V, n) each vertex's ambient and Lambertian light, and its Blinn-Phong highlight if any."""
+    normals = mesh.normals.to(rotation)
+
+    def cosine(direction: Tensor) -> Tensor:
+        along = normals @ (functional.normalize(direction, dim=1)[:, None] @ rotation)[:, 0].T
+        if not mesh.closed:  # The side that is seen is the one that is lit.
+            along = along.where(normals @ rotation[:, 2].T <= 0, -along)
+        return along.relu_()
+
+    diffuse = cosine(light).mul_(1 - ambient).add_(ambient)
+    if not shine:
+        return diffuse, None
+    halfway = functional.normalize(light, dim=1) - light.new_tensor([0, 0, 1])
+    return diffuse, shine * cosine(halfway) ** 12
 
 
 def render(
@@ -109,15 +115,15 @@ def render(
         turns.new_empty(count, height, width),
         turns.new_empty(count, height, width, dtype=torch.bool),
     )
-    budget = 2**21 if turns.device.type == "cpu" else 2**26
-    step = max(1, budget // (height * width * samples**2 + 16 * len(mesh.faces)))
+    budget = 2**20 if turns.device.type == "cpu" else 2**26
+    step = max(1, budget // (height * width * samples**2 + 4 * len(mesh.faces)))
     chunks = [range(count)[start : start + step] for start in range(0, count, step)]
     for chunk in track(chunks, count, "rendering", len):
         rows = slice(chunk.start, chunk.stop)
         turn, shift, toward, share = (part[rows].to(turns) for part in per_view)
-        points = mesh.vertices.to(turns) @ turn.mT + shift[:, None]
-        colors = _shade(mesh, turn, toward, share, shine)
-        sums = _draw(mesh, points, colors, (height, width), zoom, lens, samples)
+        points = (mesh.vertices.to(turns) @ turn.permute(1, 2, 0)).add_(shift.T[:, None])
+        lighting = _shade(mesh, turn, toward, share, shine)
+        sums = _draw(mesh, points, *lighting, (height, width), zoom, lens, samples)
         color, depth, cover = sums[:, :3], sums[:, 3], sums[:, 4:]
         backdrop = to_float(behind[rows].to(turns.device))
         out.images[rows] = to_bytes(torch.addcmul(color, 1 - cover, backdrop))
@@ -129,32 +135,63 @@ def render(
 def _draw(
     mesh: Mesh,
     points: Tensor,
-    colors: Tensor,
+    diffuse: Tensor,
+    highlight: Tensor | None,
     size: tuple[int, int],
     scale: float,
     camera: Camera | None,
     samples: int,
 ) -> Tensor:
-    """(n, 5, H, W): each pixel's mean of colour, depth and 1, all 0 off the mesh."""
-    (height, width), z = size, points[..., 2:]
+    """(n, 5, H, W): each pixel's mean of colour, depth and 1, all 0 off the mesh.
+
+    `points` are (3, V, n) in the camera's frame, and the light is (V, n).
+    """
+    (height, width), z, texture = size, points[2], mesh.texture
+    values = (mesh.colors if texture is None else texture.tint).to(z).T[..., None] * diffuse
+    if texture is None:
+        values = (values if highlight is None else values + highlight).clamp_max_(1)
+    else:  # The highlight is not coloured by the picture, so it goes apart.
+        places = torch.cat([texture.uv, texture.index[:, None]], dim=1).to(z).T[..., None]
+        shines = [] if highlight is None else [highlight[None]]
+        values = torch.cat([values, places.expand(-1, *z.shape), *shines])
     if camera is None:
-        pixels = points[..., :2] * scale + z.new_tensor([width - 1, height - 1]) / 2
-        values = torch.cat([-z, colors], dim=2)
-    elif (z <= 0).any():
+        pixels = points[:2] * scale + z.new_tensor([width - 1, height - 1])[:, None, None] / 2
+        near = -z
+    elif z.min() <= 0:
         raise InputError("translation: part of the mesh is behind the camera")
     else:  # In perspective it is values over z that are linear across the screen.
-        pixels = camera.project(points)
-        values = torch.cat([1 / z, colors / z], dim=2)
-    screen = torch.cat([(pixels + 0.5) * samples - 0.5, values], dim=2)
+        pixels, near = camera.project(points.movedim(0, 2)).movedim(2, 0), 1 / z
+        values *= near
+    screen = z.new_empty(3 + len(values), *z.shape)
+    screen[:2], screen[2], screen[3:] = (pixels + 0.5) * samples - 0.5, near, values
     fine = (height * samples, width * samples)
-    row, column, hits = rasterize(screen, mesh.faces.to(z.device), fine, mesh.closed)
-    near, color = hits[:, :1], hits[:, 1:]
-    color, depth = (color, -near) if camera is None else (color / near, 1 / near)
-    pixel = row.div(samples, rounding_mode="trunc") * width
-    pixel += column.div(samples, rounding_mode="trunc")
-    sums = z.new_zeros(5, len(points) * height * width)
-    for plane, part in zip(
-        sums, (*color.T, depth[:, 0], torch.ones_like(depth[:, 0])), strict=True
-    ):
-        plane.scatter_add_(0, pixel, part / samples**2)
-    return sums.unflatten(1, (-1, height, width)).transpose(0, 1)
+    faces = mesh.faces.to(z.device)
+    row, column, hits = rasterize(screen.permute(2, 1, 0), faces, fine, mesh.closed)
+    near, values = hits.T[0], hits.T[1:]
+    color, depth = (values, -near) if camera is None else (values / near, 1 / near)
+    if texture is not None:
+        per_mm = scale * torch.ones_like(z[0]) if camera is None else camera.focal / z.mean(dim=0)
+        color = _textured(mesh, color, row // fine[0], samples * per_mm)
+    # Small tables of where each fine row and column lies: division is slow on integers.
+    rows, columns = (torch.arange(n, device=z.device) for n in (z.shape[1] * fine[0], fine[1]))
+    pixel = (rows // samples * width).index_select(0, row)
+    pixel += (columns // samples).index_select(0, column)
+    sums = z.new_zeros(5, z.shape[1] * height * width)
+    for plane, part in zip(sums, (*color, depth, torch.ones_like(depth)), strict=True):
+        plane.scatter_add_(0, pixel, part)
+    return sums.div_(samples**2).unflatten(1, (-1, height, width)).transpose(0, 1)
+
+
+def _textured(mesh: Mesh, values: Tensor, view: Tensor, per_mm: Tensor) -> Tensor:
+    """(3, M) colours, from the lit tint, uv, picture index and any highlight in `values`.
+
+    In each view (M,), a picture is halved until a texel is between a half and a whole of the
+    distance between samples, of which there are `per_mm` (n,).
+    """
+    assert mesh.texture is not None
+    texels = mesh.texel_density.to(per_mm)[:, None] / per_mm
+    levels = texels.clamp_min(1).log2().long()
+    index = values[5].round().long()
+    level = levels.flatten().index_select(0, view.add(index.clamp_min(0), alpha=len(per_mm)))
+    color = values[:3] * mesh.texture.at(values[3:5], index, level)
+    return (color + values[6] if len(values) > 6 else color).clamp_max_(1)
