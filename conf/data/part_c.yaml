@@ -6,3 +6,4 @@ options:
   size: 256
   train_side: 16
   test_side: 14
+  lamp: camera # Or table: what the light is fixed to.

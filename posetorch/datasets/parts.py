@@ -62,11 +62,13 @@ def sequence(
     background: Tensor | float = BACKGROUND,
     scale: float = 1.0,
     shine: float = 0.0,
+    lamp: str = "camera",
     device: torch.device | str = "cpu",
 ) -> Views:
     """`side` x `side` views of a part within 30 degrees, at random rolls and positions.
 
-    Light 0, 1 and 2 are for training and 3 for testing. It is fixed to the camera.
+    Light 0, 1 and 2 are for training and 3 for testing. The `lamp` is fixed to the "camera", so
+    that a roll changes the shading, or to the "table", as when a camera moves around a part.
     """
     random = torch.Generator().manual_seed(4 * seed + light)
     reach = 28.0 if light == 3 else 30.0
@@ -76,13 +78,15 @@ def sequence(
     roll, dx, dy = 180 * roll, 40 * dx, 40 * dy
     slant = 2.2 if name == "c" else 1.0
     zoom = scale * size / 256
+    turns = rotations.from_angles(pitch, yaw, roll)
+    toward = torch.tensor([slant * _LIGHTS[light][0], slant * _LIGHTS[light][1], -1.0])
     seen = render(
         name if isinstance(name, Mesh) else part_mesh(name),
-        rotations.from_angles(pitch, yaw, roll).to(device),
+        turns.to(device),
         torch.stack([dx / scale, dy / scale, torch.full_like(dx, 1000)], dim=1),
         size=size,
         scale=zoom,
-        light=(slant * _LIGHTS[light][0], slant * _LIGHTS[light][1], -1.0),
+        light=toward if choice("lamp", lamp, ("camera", "table")) == "camera" else turns @ toward,
         ambient=_AMBIENTS[light],
         shine=shine,
         background=background,
@@ -112,6 +116,7 @@ def part(
     size: int = 256,
     train_side: int = 16,
     test_side: int = 14,
+    lamp: str = "camera",
     seed: int = 0,
     device: torch.device | str = "cpu",
 ) -> Views:
@@ -119,7 +124,7 @@ def part(
     sides = (train_side,) * 3 + (test_side,)
     return Views.cat(
         [
-            sequence(name, light, side, size=size, seed=seed, device=device)
+            sequence(name, light, side, size=size, seed=seed, lamp=lamp, device=device)
             for light, side in enumerate(sides)
         ]
     )
