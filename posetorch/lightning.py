@@ -127,7 +127,7 @@ class EstimatorModule(LightningModule):
         return Poses.cat([*map(self.estimator.predict, with_cameras(batch.views[batch.rows]))])
 
     def test_step(self, batch: Batch, *_: Any) -> None:
-        self._hold(batch, self.predict_step(batch).columns)
+        self._hold(batch, self.predict_step(batch).tensors())
 
     def on_test_epoch_end(self) -> None:
         self.poses = Poses(**self._gathered()).to("cpu")

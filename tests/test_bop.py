@@ -209,3 +209,36 @@ def test_up_reaches_a_split_of_one_object(root):
     cfg = composed(f"data.path={truth.parents[1]}", "data.mesh=part.ply", "data.up=z")
     lying = views_of(root).poses.rotation
     torch.testing.assert_close(read_labelled(cfg).poses.rotation, lying @ upright("z").T)
+
+
+def test_the_command_teaches_searches_and_scores(cli, root):
+    narrow = ["data.up=-y", "data.pitch=[-25,25]", "data.yaw=[-25,25]", "data.count=60"]
+    narrow += ["data.distance=[540,660]", "model.rolls=[-30,30]"]
+    assert cli("bop", "data.path=my_set", *narrow, "bop.jobs=2", "out=run")[0] == 0
+    figures, table = metrics("run"), rows("run/posetorch_myset-test.csv")
+    assert figures["targets"] == 4 and figures["bop19_average_recall"] > 0.9
+    assert [(int(r["im_id"]), int(r["obj_id"])) for r in table] == [(2, 1), (2, 1), (7, 1), (7, 4)]
+    assert len({(row["im_id"], row["time"]) for row in table}) == 2
+    assert [row["targets"] for row in rows("run/objects.csv")] == ["3", "1", "4"]
+
+    for file in root.glob("*/*/scene_gt*.json"):
+        file.unlink()
+    again = ["bop", "data.path=my_set", "weights=run/models", "data.object=4", "depth=none"]
+    status, printed, _ = cli(*again, "out=blind")
+    (row,) = rows("blind/posetorch_myset-test.csv")
+    assert status == 0 and "no ground truth" in printed
+    assert [float(v) for v in row["t"].split()] == pytest.approx([-70, 30, 600], abs=15)
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("data.object=9", "9 is no target"),
+        ("model=bilinear", "needs model=localizer"),
+        ("data.distance=[1,2]", "distance"),
+        ("data.units=m", "bop takes only"),
+    ],
+)
+def test_the_command_refuses_bad_input_and_leaves_nothing(option, message, cli, root):
+    status, _, errors = cli("bop", "data.path=my_set", option, "out=run")
+    assert status == 2 and message in errors and not list(Path().glob("run/*"))

@@ -3,6 +3,7 @@
 import csv
 import inspect
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from hydra import compose, initialize_config_module
 from pytorch_lightning import Trainer
 
 import posetorch as pt
-from posetorch.app import peers
+from posetorch.app import peers, usage
 from posetorch.app.models import new_model, pick_device
 from posetorch.datasets import axle, parts
 from posetorch.lightning import EstimatorModule, ViewsDataModule
@@ -60,11 +61,27 @@ def test_help_does_not_load_torch():
     assert "posetorch demo" in printed and printed.endswith("False\n")
 
 
+@pytest.mark.parametrize("command", usage.COMMANDS)
+def test_a_commands_help_names_only_options_that_it_takes(command, cli):
+    printed, cfg = cli(command, "--help")[1], composed("model=localizer")
+    assert printed.startswith(f"posetorch {command}:")
+    for key in re.findall(r"^  ([a-z_.]+)=", printed, re.MULTILINE):
+        takers = usage.APPLIES_TO.get(key) or usage.APPLIES_TO.get(key.split(".")[0], [command])
+        assert command in takers
+        assert (
+            key in ("channels", "experiment")
+            or key in cfg
+            or key.split(".")[1] in cfg[key.split(".")[0]]
+        )
+
+
 def test_demo(cli):
     status, printed, _ = cli("demo", "out=d", "device=cpu")
     assert status == 0 and "Localizer" in printed
     assert metrics("d")["pitch_mean"] < 0.15 and metrics("d/localizer")["fail_percent"] == 0
     assert Path("d/report.html").read_text("utf-8").count("data:image/png") > 20
+    assert "5 found, of 5 instances" in printed and "Held in 60 of 60 frames" in printed
+    assert "data:video/mp4" in Path("d/report.html").read_text("utf-8")
 
 
 def _standin_for_auto(pick, name):
@@ -128,6 +145,8 @@ def test_without_a_split_the_held_out_rows_follow_the_data_seed(cli, turntable):
         ("fit data.path=duck out=duck/poses.csv", "not a saved model"),
         ("fit data.path=duck out=duck/images/000000.png", "inputs"),
         ("predict weights=duck/poses.csv input=duck", "not safetensors"),
+        ("fit data.path=duck data.box=[0,0,9,9]", "applies to data.image"),
+        ("fit data.path=duck overlays=drawn", "applies to predict, detect, track"),
         ("train", "unknown command"),
     ],
 )
@@ -149,6 +168,10 @@ def test_from_a_mesh_to_metric_poses(cli):
     assert cli("predict", "weights=model.safetensors", "input=views")[0] == 0
     for got, want in zip(rows("predictions.csv"), rows("views/poses.csv"), strict=True):
         assert float(got["tz"]) == pytest.approx(float(want["z"]), abs=2) and "R33" in got
+    anywhere = options.replace("data.distance=700", "data.count=60").split()
+    assert cli("fit", "data.mesh=part.stl", *anywhere)[0] == 0
+    status, printed, _ = cli("eval", "weights=model.safetensors", "data.path=views", "out=run")
+    assert status == 0 and metrics("run")["z_max"] < 2 and metrics("run")["fail_percent"] == 0
 
 
 @pytest.mark.parametrize("model", ["grasp", "grasp_paper"])

@@ -4,49 +4,15 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from posetorch import __version__
+from posetorch.app import guards, usage
 from posetorch.core.errors import InputError
 
-USAGE = """\
-posetorch: learn a part from labelled views, and give its pose in new images.
-
-  posetorch demo
-  posetorch fit     data.path=duck out=duck.safetensors
-  posetorch predict weights=duck.safetensors input=photos out=predictions.csv
-  posetorch eval    data.path=duck out=run
-  posetorch eval -m model=bilinear_paper model.K=32,128 model.beta=1,2,4 out=sweep
-  posetorch render  mesh=part.ply out=views
-  posetorch fit     data.mesh=part.ply camera=camera.yaml data.distance=600
-
-Options are Hydra overrides. The usual ones:
-  model=bilinear|bilinear_paper|asymmetric|localizer|localizer_paper|grasp|grasp_paper
-  channels=gray|color|gray_depth|color_depth|...
-  device=auto|cpu|cuda    logger=wandb    seed=0    resume=true
-
-`posetorch eval --cfg job` prints every option with its value."""
-
-_DEFAULT_OUT = {
-    "demo": "runs/demo-{now}",
-    "fit": "model.safetensors",
-    "predict": "predictions.csv",
-    "eval": "runs/eval-{now}",
-    "render": "views",
-}
-_PATHS = {
-    "out",
-    "weights",
-    "input",
-    "data.path",
-    "data.pattern",
-    "mesh",
-    "data.mesh",
-    "camera",
-    "root",
-}
+_SWEEPING = ("-m", "--multirun")
 
 
 def _listed(key: str, value: str, sweeping: bool) -> list[str]:
@@ -72,28 +38,33 @@ def _quoted(key: str, paths: Sequence[str]) -> str:
 
 def _for_hydra(command: str, words: Sequence[str]) -> tuple[list[str], Path]:
     """Hydra's arguments, and where the command writes."""
-    sweeping = bool({"-m", "--multirun"} & set(words))
+    if command == "bop":  # It launches jobs by itself.
+        words = [word for word in words if word not in _SWEEPING]
+    sweeping = any(word in _SWEEPING for word in words)
     if sweeping and command != "eval":
         raise InputError("-m: applies to eval")
-    given = {"out": _DEFAULT_OUT[command].format(now=time.strftime("%Y%m%d-%H%M%S"))}
+    given = {"out": usage.COMMANDS[command].out.format(now=time.strftime("%Y%m%d-%H%M%S"))}
     overrides, flags = [f"command={command}"], []
     rest = iter(words)
     for word in rest:
         key, equals, value = word.partition("=")
         if word.startswith("-"):
-            takes_value = not equals and word not in ("-m", "--multirun", "--resolve")
+            takes_value = not equals and word not in (*_SWEEPING, "--resolve")
             flags += [word, *([next(rest, "")] if takes_value else [])]
         elif not equals and not word.startswith("~"):
             raise InputError(f"{word}: expected an option as key=value")
-        elif key in _PATHS and value != "null":
+        elif key in usage.PATH_OPTIONS and value != "null":
             if not value:
                 raise InputError(f"{key}: the path is empty")
             unquoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
             given[key] = value[1:-1] if unquoted else value
         else:
             overrides.append(word)
-    if "data.mesh" in given and not any(word.startswith(("model=", "weights=")) for word in words):
-        overrides.insert(0, "model=localizer")
+    if "weights" in given:  # The saved model's options, which the default model may lack.
+        overrides = ["++" * (w.partition("=")[0] in usage.SEARCH_OPTIONS) + w for w in overrides]
+    elif command == "bop" or given.keys() & {"data.mesh", "data.image"}:
+        chosen = command == "render" or any(word.startswith("model=") for word in words)
+        overrides[:0] = [] if chosen else ["model=localizer"]
     given["out"] = str(Path(given["out"]).expanduser())
     paths = {key: _listed(key, value, sweeping) for key, value in given.items()}
     if command == "eval" and "data.path" in paths and "data.pattern" not in paths:
@@ -103,39 +74,70 @@ def _for_hydra(command: str, words: Sequence[str]) -> tuple[list[str], Path]:
     return overrides + flags, Path(given["out"])
 
 
-def _run(command: str, words: Sequence[str]) -> None:
+def _launch(arguments: list[str], typed: list[str], task: Callable[[Any], None]) -> None:
+    """Have Hydra compose the config, and call `task` with it once or in each job."""
     import hydra
     from hydra.errors import HydraException
     from omegaconf.errors import OmegaConfBaseException
 
-    from posetorch.app import guards
-
-    arguments, out = _for_hydra(command, words)
-    resuming = any(word.lower() == "resume=true" for word in words)
-    if command not in ("fit", "predict"):
-        guards.check_folder(out, resuming)
-    if resuming and guards.is_sweep(out):
-        from posetorch.app.sweeps import check_unchanged
-
-        check_unchanged(out)
-    typed, sys.argv = sys.argv, [sys.argv[0], *arguments]
+    before, sys.argv = sys.argv, [sys.argv[0], *arguments]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Raise to us, rather than print and exit.
 
-    def task(cfg: Any) -> None:
-        from posetorch.app.commands import run
-
-        sys.argv = [typed[0], command, *words]  # DDP's other ranks run this again.
+    def job(cfg: Any) -> None:
+        sys.argv = [before[0], *typed]  # DDP's other ranks run this again.
         try:
-            run(cfg)
+            task(cfg)
         except (InputError, OSError) as error:  # Before Hydra can add a line of its own.
             _refuse(error)
 
     try:
-        hydra.main("pkg://posetorch.conf", "config", version_base="1.3")(task)()
+        hydra.main("pkg://posetorch.conf", "config", version_base="1.3")(job)()
     except (HydraException, OmegaConfBaseException) as error:
         raise InputError(str(error).split("Config search path")[0]) from error
     finally:
-        sys.argv = typed
+        sys.argv = before
+
+
+def _command(cfg: Any) -> None:
+    from posetorch.app.commands import run
+
+    run(cfg)
+
+
+def _benchmark(arguments: list[str], typed: list[str]) -> None:
+    """Check the options once, launch the jobs, and join their results."""
+    planned = []
+
+    def plan(cfg: Any) -> None:
+        from posetorch.app import benchmark, commands
+
+        commands.check_options(cfg)
+        cfg.bop.jobs = benchmark.plan(cfg, any(w.startswith("hydra/launcher=") for w in typed))
+        planned.append(cfg)
+
+    _launch(arguments, typed, plan)
+    for cfg in planned:  # There is none if Hydra was only asked to print it.
+        from posetorch.app.benchmark_report import conclude
+
+        options = [word for word in arguments if not word.startswith("bop.")]
+        jobs = [f"bop.jobs={cfg.bop.jobs}", f"bop.job=range({cfg.bop.jobs})"]
+        _launch([*jobs, *options, "-m"], typed, _command)
+        conclude(cfg)
+
+
+def _run(command: str, words: Sequence[str]) -> None:
+    arguments, out = _for_hydra(command, words)
+    resuming = any(word.lower() == "resume=true" for word in words)
+    if usage.COMMANDS[command].writes_folder:
+        guards.check_folder(out, resuming)
+    if command == "bop":
+        _benchmark(arguments, [command, *words])
+        return
+    if resuming and guards.is_sweep(out):
+        from posetorch.app.sweeps import check_unchanged
+
+        check_unchanged(out)
+    _launch(arguments, [command, *words], _command)
     if guards.is_sweep(out):
         from posetorch.app.summary import conclude
 
@@ -155,14 +157,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     """Run one command. Bad input prints one line and exits with status 2."""
     words = list(sys.argv[1:] if argv is None else argv)
     if not words or {"-h", "--help"} & set(words):
-        print(USAGE)
+        command = usage.COMMANDS.get(words[0]) if words else None
+        print(command.help if command else usage.OVERVIEW)
         return
     if words == ["--version"]:
         print(__version__)
         return
     try:
-        if words[0] not in _DEFAULT_OUT:
-            raise InputError(f"unknown command {words[0]!r}; expected {', '.join(_DEFAULT_OUT)}")
+        if words[0] not in usage.COMMANDS:
+            raise InputError(f"unknown command {words[0]!r}; expected {', '.join(usage.COMMANDS)}")
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _one_line(message)
             _run(words[0], words[1:])

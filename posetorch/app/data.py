@@ -2,13 +2,15 @@
 
 import inspect
 import os
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import torch
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch import Tensor
 
 from posetorch import bop
@@ -29,6 +31,7 @@ from posetorch.geometry.camera import Camera
 from posetorch.grasp.pipeline import GraspPipeline
 from posetorch.localizer.estimator import Localizer
 from posetorch.render.cad import extent, read_mesh
+from posetorch.render.mesh import Mesh
 
 BUILTINS: dict[str, Callable[..., Views]] = {
     "axle": axle.axle,
@@ -50,6 +53,7 @@ _MESH_OPTIONS = {
     "size": None,
     "count": None,
 }
+_IMAGE_OPTIONS = ("mask", "box", "origin")
 
 
 def plain(node: DictConfig) -> Any:
@@ -80,6 +84,12 @@ def read_labelled(cfg: DictConfig) -> Views:
     return views
 
 
+def teaching_options(cfg: DictConfig) -> dict[str, Any]:
+    """What `Localizer.teach_mesh` takes from the `data` options."""
+    data = plain(cfg.data)
+    return {key: data[key] for key in _MESH_OPTIONS} | {"up": data["up"] or "-y"}
+
+
 @dataclass
 class Data:
     """Where one command's views come from.
@@ -97,10 +107,13 @@ class Data:
     def __post_init__(self) -> None:
         data = self.cfg.data
         own = data.path is not None or data.mesh is not None
+        if data.image is not None and (own or data.builtin or self.cfg.camera is not None):
+            raise InputError("data.image: one picture teaches alone, with no other data or camera")
         if own and (data.builtin is not None or data.options):
             raise InputError("data: give your own or a built-in part, not both")
         reading = {"pattern": None, "depth_scale": 1, "object": None}
-        for source, defaults in (("path", reading), ("mesh", _MESH_OPTIONS)):
+        picture = dict.fromkeys(_IMAGE_OPTIONS)
+        for source, defaults in (("path", reading), ("mesh", _MESH_OPTIONS), ("image", picture)):
             for key, default in defaults.items():
                 if data[source] is None and data[key] != default:
                     raise InputError(f"data.{key}: applies to data.{source}")
@@ -121,12 +134,47 @@ class Data:
         if data.path is not None:
             return read_labelled(self.cfg)
         if data.builtin is None:
-            raise InputError(f"{self.cfg.command} needs data: give data.path or data.mesh")
+            raise InputError(
+                f"{self.cfg.command} needs data: give data.path, data.mesh or data.image"
+            )
         build = BUILTINS[choice("data.builtin", data.builtin, BUILTINS)]
         options = plain(data.options) | {"seed": whole("data.seed", data.seed, 0)}
         for option in options:
             choice("data.options", option, inspect.signature(build).parameters)
         return self._cached(lambda: build(**options, device=self.device))
+
+    def _mesh(self) -> Mesh:
+        mesh = read_mesh(self.cfg.data.mesh, self.cfg.data.units)
+        sides = "{:.1f} x {:.1f} x {:.1f}".format(*extent(mesh).tolist())
+        _say_once(self.cfg, f"The part is {sides} mm.")
+        return mesh
+
+    def camera_to_teach_with(self, model: Estimator) -> Camera | None:
+        """The camera, if `model` is to choose its own views of `data.mesh`.
+
+        One `data.distance` says where to render from. `data.size` and `model.scales`
+        describe orthographic views, so with them the test images' camera is not taken.
+        """
+        data = self.cfg.data
+        if data.mesh is None or isinstance(data.distance, Real) or not isinstance(model, Localizer):
+            return None
+        if self.cfg.camera is not None:
+            return Camera.read(self.cfg.camera)
+        if data.path is None or (data.distance is None and (data.size or model.scales)):
+            return None
+        return next(with_cameras(self.labelled())).camera
+
+    def teach(self, camera: Camera | None, model: Any) -> float:
+        """Teach a localiser from `data.image` or `data.mesh`, and return the seconds it took."""
+        data, started = plain(self.cfg.data), time.perf_counter()
+        if self.cfg.depth.train != "sensor":
+            raise InputError("depth: applies to views; choose what a localiser uses by channels=")
+        model.to(self.device)
+        if data["image"] is not None:
+            model.teach_image(data["image"], **{key: data[key] for key in _IMAGE_OPTIONS})
+        else:
+            model.teach_mesh(self._mesh(), camera, **teaching_options(self.cfg) | {"units": None})
+        return time.perf_counter() - started
 
     def rendered(self, camera: Camera | None = None) -> Views:
         """The views of `data.mesh`; perspective ones if there is a camera."""
@@ -135,14 +183,13 @@ class Data:
             camera = Camera.read(self.cfg.camera)
         elif data.distance is None:
             camera = None
-        if (camera is None) != (data.distance is None):
-            raise InputError("camera and data.distance (in mm) go together for a mesh")
-        mesh = read_mesh(data.mesh, data.units)
-        _say_once(
-            self.cfg, "The part is {:.1f} x {:.1f} x {:.1f} mm.".format(*extent(mesh).tolist())
-        )
-        options = {key: plain(data)[key] for key in (*_MESH_OPTIONS, "seed") if key != "units"}
-        options |= {"up": data.up or "-y", "camera": camera, "device": self.device}
+        if (camera is None) != (data.distance is None) or isinstance(data.distance, ListConfig):
+            raise InputError(
+                "camera and one data.distance (in mm) go together to render a mesh; only a"
+                " localiser is taught with a camera and a range of distances, or none"
+            )
+        options = teaching_options(self.cfg) | {"units": None, "seed": data.seed}
+        mesh, options = self._mesh(), options | {"camera": camera, "device": self.device}
         return self._cached(lambda: render_views(mesh, **options), "mesh", camera)
 
     def _with_depth(self, views: Views, side: str, model: Estimator) -> Views:
@@ -188,12 +235,15 @@ class Data:
             return None
         return Split.find(self.cfg.data.path).models
 
-    def symmetries(self, views: Views) -> Tensor | None:
-        """Those that `data.symmetry` declares, or else those that BOP lists."""
+    def symmetries(self, views: Views, model: Estimator) -> Tensor | None:
+        """Those that `data.symmetry` declares, or that BOP lists, or that the mesh has."""
         declared = self.cfg.data.symmetry
         if declared is None and (models := self.bop_models(views)):
             declared = bop.model_info(models, views)
-        same = symmetry.symmetries(declared, self.cfg.data.up or "-y")
+        up = self.cfg.data.up or views.labels.get("up", ["-y"])[0]
+        if declared is None and isinstance(model, Localizer) and model.symmetries is not None:
+            declared, up = model.symmetries, model.state.placement.up
+        same = symmetry.symmetries(declared, up)
         return same if len(same) > 1 else None
 
 

@@ -15,6 +15,7 @@ from posetorch.data.frames import to_float
 from posetorch.data.views import Views
 from posetorch.datasets import neighbors
 from posetorch.depth.triangulation import weighted_depth
+from posetorch.drawing import Sketch
 from posetorch.estimator import Estimator
 from posetorch.features.channels import Gray
 from posetorch.geometry.poses import Poses
@@ -32,8 +33,7 @@ def pictures(model: Estimator, example: Views) -> dict[str, bytes]:
 def _sheet(images: Tensor, columns: int, zoom: int) -> bytes:
     """Images (n, C, H, W) side by side, each stretched to its own range."""
     grid = make_grid(images, columns, normalize=True, scale_each=True, pad_value=1)
-    sheet = drawing.picture(grid)
-    return drawing.encoded(sheet.resize((sheet.width * zoom, sheet.height * zoom)))
+    return drawing.encoded(Sketch(grid, zoom).canvas)
 
 
 @pictures.register

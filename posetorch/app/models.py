@@ -1,19 +1,25 @@
 """The estimator and the device that a command's options describe."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import InstantiationException
 from hydra.utils import get_class, instantiate
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
+import posetorch as pt
 from posetorch.app.peers import PEERS
+from posetorch.app.usage import SEARCH_OPTIONS
 from posetorch.core.errors import InputError, choice, number
 from posetorch.datasets.axle import GEOMETRY
 from posetorch.estimator import Estimator
 from posetorch.loading import load
+from posetorch.localizer.estimator import Localizer
 
 
 def pick_device(name: Any) -> torch.device:
@@ -58,17 +64,94 @@ def new_model(cfg: DictConfig) -> Estimator:
     return model
 
 
-def saved_model(cfg: DictConfig) -> Estimator:
-    """The estimator in `cfg.weights`. Of its options only `min_score` can change."""
-    typed = typed_options()
-    for key in typed.keys() - {"model.min_score"}:
-        if key.split(".")[0] in ("model", "channels", "seed"):
-            raise InputError(f"{key}: applies when fitting; weights= is already fitted")
+def new_localizer(cfg: DictConfig, user: str) -> Localizer:
+    """As `new_model`, for a `user` that only the localiser serves."""
+    if not isinstance(model := new_model(cfg), Localizer):
+        raise InputError(f"{user}: needs model=localizer, got a {type(model).__name__}")
+    return model
+
+
+@dataclass
+class Parts:
+    """Fitted models by name, of any kind, and the `files` that they came from."""
+
+    models: dict[str, Any]
+    files: Sequence[Path] = ()
+
+    @property
+    def names(self) -> list[str]:
+        """In the order of `Poses.part`."""
+        return list(self.models)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.models[name]
+
+    def together(self, command: str) -> Any:
+        """The models as one `PartSet`."""
+        for name, model in self.models.items():
+            if not isinstance(model, Localizer):
+                raise InputError(
+                    f"weights: {command} needs a Localizer, and {name} is a"
+                    f" {type(model).__name__}; use predict"
+                )
+        return pt.PartSet(self.models)
+
+
+def _weight_files(weights: str) -> list[Path]:
+    """The files that `weights=` lists, or that are in the folders which it lists."""
+    whole = Path(weights).expanduser()
+    files = []
+    for name in [weights] if os.path.exists(whole) else weights.strip("[]").split(","):  # noqa: PTH110
+        path = Path(name.strip().strip("'\"")).expanduser()
+        inner = sorted(path.glob("[!.]*.safetensors")) if name.strip() else []
+        if path.is_dir() and not inner:
+            raise InputError(f"weights: the folder {name!r} has no .safetensors file")
+        files += inner or [path]
+    return files
+
+
+def opened(cfg: DictConfig, file: Path) -> Any:
+    """The model or the `PartSet` in `file`."""
     try:
         classes = [get_class(path) for path in cfg.classes]
     except (ImportError, ValueError) as error:
         raise InputError(f"classes: {error}") from error
-    model = load(cfg.weights, [*PEERS, *classes])
-    if "model.min_score" in typed:
-        model.min_score = number("min_score", cfg.model.min_score, 0, 1)
+    return load(file, [*PEERS, *classes])
+
+
+def _change_search(cfg: DictConfig, model: Estimator) -> None:
+    for key in typed_options().keys() & set(SEARCH_OPTIONS):
+        name = key.removeprefix("model.")
+        if not hasattr(model, name) or (name != "min_score" and not isinstance(model, Localizer)):
+            raise InputError(f"{key}: a fitted {type(model).__name__} cannot change it")
+        value = OmegaConf.to_container(cfg.model, resolve=True)[name]  # type: ignore[call-overload, index]
+        setattr(model, name, number(name, value, 0, 1) if name == "min_score" else value)
+
+
+def saved_parts(cfg: DictConfig, device: torch.device) -> Parts:
+    """The models in `cfg.weights`, each named after its file. Only their search can change."""
+    for key in typed_options().keys() - set(SEARCH_OPTIONS):
+        if key.split(".")[0] in ("model", "channels", "seed"):
+            raise InputError(
+                f"{key}: applies when fitting; with weights= only {', '.join(SEARCH_OPTIONS)} do"
+            )
+    parts = Parts({}, _weight_files(cfg.weights))
+    for file in parts.files:
+        held = opened(cfg, file)
+        named = (
+            {file.stem: held} if isinstance(held, Estimator) else {n: held[n] for n in held.names}
+        )
+        for name, model in named.items():
+            if name in parts.models:
+                raise InputError(f"weights: two parts are called {name}; rename one file")
+            parts.models[name] = model.to(device)
+            _change_search(cfg, model)
+    return parts
+
+
+def saved_model(cfg: DictConfig, device: torch.device) -> Estimator:
+    """The one estimator in `cfg.weights`."""
+    model, *others = saved_parts(cfg, device).models.values()
+    if others:
+        raise InputError(f"weights: {cfg.command} takes one model, got {1 + len(others)}")
     return model

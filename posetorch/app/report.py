@@ -14,6 +14,7 @@ from torch import Tensor
 
 from posetorch.app import console, drawing, insides, plots, provenance
 from posetorch.app.results import Result, config_text
+from posetorch.datasets.bop import with_cameras
 from posetorch.geometry.poses import LABELLED
 from posetorch.io.atomic import staged, write_text
 from posetorch.metrics import pose_errors
@@ -54,17 +55,18 @@ class Section:
 
 def _case(result: Result, row: int, failed: bool) -> Case:
     estimate, truth = result.poses[row], result.test.poses[row]
-    image = next(result.test.batches([row])).images[0]
+    (view,) = with_cameras(result.test[row])
+    image = next(view.batches()).images[0]
     verdict = ": found, but wrong" * failed
     if not estimate.column("found").item():
-        verdict = ": not found"
+        verdict = f", not found: {(estimate.status or [])[0]}"
     lines = [f"score {estimate.column('score').item():.2f}{verdict}"]
     for name, value in truth.columns.items():
         if name in LABELLED and name in estimate.columns:
             guess = estimate.column(name).item()
             given = "" if math.isnan(guess) else f" {guess:.2f},"
             lines.append(f"{console.with_unit(name)}{given} true {value.item():.2f}")
-    picture = drawing.with_poses(image, estimate, truth)
+    picture = drawing.with_poses(image, estimate, truth, result.model, view.camera)
     return Case(row, result.test.names[row], picture, lines)
 
 
@@ -100,6 +102,14 @@ def describe(result: Result) -> Section:
         [_case(result, row, bool(failed[row])) for row in order[:WORST_CASES]],
         config_text(result.cfg),
     )
+
+
+def announce(out: Path, sections: Sequence[Section]) -> None:
+    """Print each section's table, and where the report is."""
+    for section in sections:
+        console.say(f"\n{section.title}\n{section.summary}")
+        console.print_table(section.header, section.rows)
+    console.say(f"Report: {out / 'report.html'}")
 
 
 def write_charts(folder: Path, section: Section) -> None:

@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from torch import Tensor
 
 from posetorch import bop
-from posetorch.app import console, data, models, provenance
+from posetorch.app import console, data, models, predictions, provenance
 from posetorch.data.views import Views
 from posetorch.estimator import Estimator
 from posetorch.geometry import rotations
@@ -51,7 +50,8 @@ class Result:
         """Write the figures, the predictions, the config and a newly fitted model."""
         figures = {n: None if math.isnan(v) else v for n, v in self.metrics.items()}
         write_text(folder / "metrics.json", json.dumps(figures, indent=2) + "\n")
-        write_predictions(folder / "predictions.csv", self.test.names, self.poses)
+        columns = {"image": self.test.names, **predictions.flat(self.poses)}
+        write_table(folder / "predictions.csv", columns)
         write_text(folder / "config.yaml", config_text(self.cfg))
         if "average_recall" in self.metrics:
             seconds = self.metrics["seconds_per_image"]
@@ -63,20 +63,6 @@ class Result:
 def config_text(cfg: DictConfig) -> str:
     """The resolved config and what software ran it, as YAML."""
     return OmegaConf.to_yaml(cfg, resolve=True) + OmegaConf.to_yaml(provenance.software())
-
-
-def write_predictions(path: Path, names: Sequence[str], poses: Poses) -> None:
-    """One row per image. A pose that was not found has empty cells."""
-    columns: dict[str, Any] = {"image": names}
-    for name, values in poses.columns.items():
-        if name == "matrix":
-            for row in range(3):
-                for column in range(3):
-                    columns[f"R{row + 1}{column + 1}"] = values[:, row, column].tolist()
-            columns |= {f"t{a}": values[:, i, 3].tolist() for i, a in enumerate("xyz")}
-        else:
-            columns[name] = values.tolist()
-    write_table(path, columns)
 
 
 def _grid_floors(poses: Poses, train: Poses, truth: Poses) -> dict[str, float]:
@@ -98,16 +84,22 @@ def run_evaluation(cfg: DictConfig, **sharing: Any) -> Result:
     """Fit a model or load one, and score it. `sharing` has `Data`'s cache and inputs."""
     device = models.pick_device(cfg.device)
     fresh = cfg.weights is None
-    model = models.new_model(cfg) if fresh else models.saved_model(cfg)
+    model = models.new_model(cfg) if fresh else models.saved_model(cfg, device)
     source = data.Data(cfg, device, **sharing)
     if fresh:
         source.choose_builtin(model)
-    train, test = source.train_and_test(model) if fresh else (None, source.test(model))
-    same = source.symmetries(test)
+    train, fit_seconds = None, 0.0
+    if not fresh:
+        test = source.test(model)
+    elif cfg.data.path is not None and (camera := source.camera_to_teach_with(model)):
+        test, fit_seconds = source.test(model), source.teach(camera, model)
+    else:
+        train, test = source.train_and_test(model)
     from posetorch.app.training import Session  # Slow to import; bad input ends sooner.
 
     session = Session(model, cfg, device)
-    fit_seconds = 0.0 if train is None else session.fit(train)
+    fit_seconds += 0.0 if train is None else session.fit(train)
+    same = source.symmetries(test, model)
     model.check_camera(cfg.camera)
     poses, seconds = session.test(test)
     times = {"fit_seconds": fit_seconds, "seconds_per_image": seconds / len(test)}

@@ -9,7 +9,7 @@ from typing import Any
 from omegaconf import DictConfig
 from PIL import Image
 
-from posetorch.app import console, data, provenance
+from posetorch.app import console, data, predictions, provenance
 from posetorch.app.report import Section
 from posetorch.app.results import Result
 
@@ -70,7 +70,7 @@ def _contents(result: Result, section: Section) -> dict[str, Any]:
         "picture": [pictures.get(row) for row in range(len(result.test))],
     }
     for prefix, poses in (("", result.poses), ("true_", result.test.poses)):
-        columns |= {prefix + n: v.tolist() for n, v in poses.columns.items() if v.ndim == 1}
+        columns |= {prefix + name: cells for name, cells in predictions.flat(poses).items()}
     rows: list[Any] = [list(row) for row in zip(*columns.values(), strict=True)]
     rows.sort(key=lambda row: row[1] is None)  # The pictured worst cases come first.
     plots = {f"plots/{caption}": image(png) for caption, png in section.figures.items()}
