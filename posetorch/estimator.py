@@ -176,7 +176,7 @@ class Estimator(nn.Module, records.Record):
         elif depth is not None or bgr:
             raise InputError("depth and bgr belong to the Views; give them to Views()")
         else:
-            views = images
+            views = images if camera is None else images.calibrated()
         if not len(views):
             raise InputError("images: expected at least one image, got none")
         return views

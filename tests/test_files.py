@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 import posetorch as pt
 from posetorch.io.atomic import staged
@@ -23,6 +24,7 @@ TABLES = {
     "capitals": ROWS.replace("image,yaw,split", " Image, YAW ,Split")
     .replace("train", " Train")
     .encode(),
+    "minus signs": ROWS.replace("é 1", "b").replace("-", "\N{MINUS SIGN}").encode(),
     "decomposed": ROWS.replace("é", "e\u0301").encode(),
 }
 
@@ -107,6 +109,80 @@ def test_float_depth_files(tmp_path):
     np.save(tmp_path / "d.npy", depth)
     views = pt.Views(torch.zeros(2, 1, 5, 6), depth=[tmp_path / "d.tif", tmp_path / "d.npy"])
     assert (views.depth == torch.from_numpy(depth)).all()
+
+
+@pytest.mark.parametrize("compression", [None, "lzw"])
+@pytest.mark.parametrize("dtype", ["<i2", ">i2", "<i4", "<u4", ">u2", ">f4", "<f8"])
+def test_depth_in_any_tiff(dtype, compression, tmp_path):
+    stored = np.full((5, 6), 7000 if dtype[2] == "2" else 70_000, dtype)
+    stored[0, 0] = -1 if dtype[1] == "i" else 0
+    tifffile.imwrite(tmp_path / "d.tif", stored, byteorder=dtype[0], compression=compression)
+    depth = pt.Views(torch.zeros(5, 6), depth=tmp_path / "d.tif").depth[0]
+    np.testing.assert_array_equal(depth, stored.clip(0))
+
+
+def test_a_twelve_bit_pgm_keeps_its_depth_and_its_brightness(tmp_path):
+    values = np.arange(4096, dtype=">u2").reshape(64, 64)
+    (file := tmp_path / "a.pgm").write_bytes(b"P5 64 64 4095\n" + values.tobytes())
+    views = pt.Views(file, depth=file)
+    np.testing.assert_array_equal(views.depth[0], values)
+    np.testing.assert_allclose(views.images[0, 0], values / 4095, atol=1e-5)
+
+
+def test_a_tiff_of_several_pages_is_refused_but_a_thumbnail_is_no_page(tmp_path):
+    for name, kind in (("pages.tif", 0), ("thumbnail.tif", 1)):
+        with tifffile.TiffWriter(tmp_path / name) as tiff:
+            tiff.write(np.full((8, 8), 9, np.uint8))
+            tiff.write(np.zeros((8, 8), np.uint8), subfiletype=kind)
+    assert (pt.Views(tmp_path / "thumbnail.tif").images == 9).all()
+    with pytest.raises(pt.InputError, match="2 pages"):
+        _ = pt.Views(tmp_path / "pages.tif").images
+
+
+def test_the_camera_file_scales_depth_files(pictures):
+    Image.fromarray(np.full((6, 8), 7000, np.uint16)).save(pictures / "d.png")
+    (pictures / "poses.csv").write_text("image,depth,yaw\nimages/b.png,d.png,10\n")
+    (camera := pictures / "camera.json").write_text(
+        '{"fx": 600, "fy": 600, "cx": 4, "cy": 3, "depth_scale": 0.1}'
+    )
+    pt.read_views(pictures).write(pictures / "copy")
+    array = pt.Views(torch.zeros(6, 8), depth=torch.full((6, 8), 700), camera=camera)
+    for views in (pt.read_views(pictures), pt.read_views(pictures / "copy"), array):
+        assert views.depth.unique().tolist() == [700]
+    assert pt.read_views(pictures, depth_scale=0.5).depth.unique().tolist() == [3500]
+
+
+def turned_photo(file, orientation):
+    pixels = np.random.default_rng(0).integers(0, 256, (6, 9), dtype=np.uint8)
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(pixels).save(file, exif=exif)
+    return pixels
+
+
+@pytest.mark.parametrize("orientation", range(2, 9))
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+def test_the_caller_chooses_the_frame_of_a_turned_photo(suffix, orientation, tmp_path):
+    stored = turned_photo(file := tmp_path / f"a.{suffix}", orientation)
+    turned_photo(tmp_path / "b.png", orientation)
+    upright = np.array(ImageOps.exif_transpose(Image.open(tmp_path / "b.png")))
+    for exif, want in (("stored", stored), ("upright", upright)):
+        views = pt.Views(file, camera=torch.eye(3), exif=exif)
+        np.testing.assert_array_equal(views[:1].images[0, 0], want)
+
+
+def test_a_turned_photo_with_a_camera_or_depth_is_refused(tmp_path):
+    turned_photo(file := tmp_path / "a.jpg", 3)
+    depth, model = torch.full((6, 9), 500), pt.Estimator()
+    model.check_camera = lambda camera: None
+    for make in (
+        lambda: pt.Views(file, camera=torch.eye(3)),
+        lambda: pt.Views(Image.open(file), depth=depth),
+        lambda: pt.Views(file).with_depth(depth),
+        lambda: model.inputs(pt.Views(file), None, torch.eye(3), False),
+    ):
+        with pytest.raises(pt.InputError, match=r"EXIF turn.*stored.*upright"):
+            next(make().batches())
 
 
 def test_exif_palette_and_alpha(tmp_path):

@@ -11,6 +11,33 @@ BLANK = torch.zeros(2, 1, 6, 8)
 MATRIX = [[600, 0, 4], [0, 600, 3], [0, 0, 1]]
 
 
+def test_depth_in_metres_is_refused(bilinear):
+    depth = torch.full((2, 120, 120), 0.7)
+    depth[:, :70] = 0  # Not measured.
+    with pytest.raises(pt.InputError, match="metres"):
+        bilinear.predict(torch.rand(2, 1, 120, 120), depth=depth)
+    assert (
+        next(pt.Views(depth[:, None], depth=depth, depth_scale=1000).batches()).depth.max() == 700
+    )
+
+
+@pytest.mark.filterwarnings("error")
+def test_radians_are_questioned_in_arrays():
+    pt.Views(BLANK, yaw=[1.5, 3.0])
+    pt.Views(BLANK, yaw=[1.5708, 31.416])
+    with pytest.warns(UserWarning, match="radians"):
+        pt.Views(BLANK, yaw=[1.5708, 3.1416])
+
+
+def test_keys_in_a_state_keep_their_type(tmp_path):
+    model = pt.Estimator()
+    model.remember({1: torch.ones(2), "1": 5, 0.5: torch.zeros(1), (2, 3): {"a.b": torch.ones(1)}})
+    model.save(tmp_path / "model")
+    state = pt.load(tmp_path / "model", classes=[pt.Estimator]).state
+    assert list(state) == [1, "1", 0.5, (2, 3)]
+    assert state[1].tolist() == [1, 1] and state["1"] == 5 and state[2, 3]["a.b"] == 1
+
+
 def test_rendered_views_keep_their_mesh_in_its_own_frame():
     part = box((6, 4, 2), (0.8, 0.1, 0.1))
     views = pt.render_views(part, up="z", units="cm", size=16, count=4)

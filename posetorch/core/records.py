@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 from torch import Tensor
@@ -68,8 +69,13 @@ def pack(value: Any, tensors: dict[str, Tensor], classes: set[type], path: str) 
         return ({"kind": kind} if kind else {"user_class": cls.__name__}) | {"fields": present}
     if value is None or isinstance(value, bool | int | float | str):
         return value
+    if isinstance(value, Integral):  # NumPy's.
+        return int(value)
     if isinstance(value, Mapping):
-        return {"mapping": each(value.items())}
+        # A key becomes part of a buffer's name, where it can have no dot.
+        if all(isinstance(key, str) and not {".", "/"} & set(key) for key in value):
+            return {"mapping": each(value.items())}
+        return {"pairs": pack([list(pair) for pair in value.items()], tensors, classes, path)}
     if isinstance(value, Sequence):
         items = list(each(enumerate(value)).values())
         return {"tuple": items} if isinstance(value, tuple) else items
@@ -92,6 +98,8 @@ def unpack(node: Any, tensors: Mapping[str, Any], classes: Iterable[type]) -> An
             return tensors[node["tensor"]]
         if "tuple" in node:
             return tuple(build(node["tuple"]))
+        if "pairs" in node:
+            return dict(build(node["pairs"]))
         if "mapping" in node:
             return {key: build(item) for key, item in node["mapping"].items()}
         return _class_of(node, named)(**build({"mapping": node["fields"]}))

@@ -15,6 +15,7 @@ from posetorch.geometry.poses import as_tensor
 
 T = TypeVar("T")
 _Row = list[Tensor | None]
+_NEAREST = 8.0  # mm. No sensor measures nearer, and a scene in metres is seldom further.
 
 
 @dataclass
@@ -101,8 +102,12 @@ def batches(
     rows: Sequence[int],
     pixels: int,
     device: torch.device | str,
+    sensor: bool = False,
 ) -> Iterator[Frames]:
-    """Cut `rows` of the images, depth and masks into batches of about `pixels`."""
+    """Cut `rows` of the images, depth and masks into batches of about `pixels`.
+
+    The depth of a `sensor` must be in millimetres.
+    """
     in_memory = all(s is None or isinstance(s.rows, Tensor) for s in stacks)
     for run, parts in (_slices if in_memory else _decoded)(stacks, rows, pixels):
         images, depth, masks = (p if p is None else p.to(device) for p in parts)
@@ -114,11 +119,25 @@ def batches(
                     f"{source}: the image is {images.shape[3]} x {images.shape[2]}, but"
                     f" its {name} is {plane.shape[2]} x {plane.shape[1]}"
                 )
+        if sensor and parts[1] is not None:
+            _check_millimetres(parts[1], source)
         if images.shape[1] == 4:
             opaque = to_float(images[:, 3]) > 0.5
             masks = opaque if masks is None and not opaque.all() else masks
             images = images[:, :3]
         yield Frames(images, depth, masks, run, source)
+
+
+def _check_millimetres(depth: Tensor, source: str) -> None:
+    step = max(1, min(depth.shape[1:]) // 32)
+    some = depth.detach()[:, ::step, ::step].cpu().nan_to_num(0, 0, 0)
+    near, far = ((some > 0) & (some < _NEAREST)).sum((1, 2)), (some >= _NEAREST).sum((1, 2))
+    signed = ((some < 0) & (some != -1)).any()  # It is of another kind, which the model names.
+    if (near > far).any() and not signed:
+        raise InputError(
+            f"{source}: most of its depth is under {_NEAREST:g}, so it seems to be in metres."
+            " Depth is in millimetres: multiply it, or its depth_scale, by 1000"
+        )
 
 
 def _slices(

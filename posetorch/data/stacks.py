@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,10 +19,15 @@ Convert = Callable[[Any, object], Tensor]
 
 @dataclass
 class Stack:
-    """Pictures in one tensor, or in a list whose files are decoded on demand."""
+    """Pictures in one tensor, or in a list whose files are decoded on demand.
+
+    `exif` and `counts` are `read_image`'s.
+    """
 
     rows: Tensor | list[Tensor | Path]
     convert: Convert
+    exif: str = "upright"
+    counts: bool = False
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -30,10 +35,10 @@ class Stack:
     def select(self, rows: Sequence[int]) -> "Stack":
         """The given rows; a run of them shares the tensor's memory."""
         if not isinstance(self.rows, Tensor):
-            return Stack([self.rows[row] for row in rows], self.convert)
+            return replace(self, rows=[self.rows[row] for row in rows])
         if isinstance(rows, range) and rows.step == 1:
-            return Stack(self.rows[rows.start : rows.stop], self.convert)
-        return Stack(self.rows[list(rows)], self.convert)
+            return replace(self, rows=self.rows[rows.start : rows.stop])
+        return replace(self, rows=self.rows[list(rows)])
 
     def name(self, row: int) -> str:
         """The row's file, or its number."""
@@ -47,7 +52,7 @@ class Stack:
             return item
         from posetorch.io.images import read_image
 
-        return _single(self.convert(read_image(item), item), item)
+        return _single(self.convert(read_image(item, self.exif, self.counts), item), item)
 
 
 def cat(parts: Sequence[Stack]) -> Stack:
@@ -69,27 +74,30 @@ def _single(batch: Tensor, source: object) -> Tensor:
     return batch[0]
 
 
-def _stack(name: str, value: Any, convert: Convert) -> Stack:
+def _stack(name: str, value: Any, convert: Convert, exif: str, counts: bool = False) -> Stack:
+    def converted(item: Any, source: str) -> Tensor:
+        return convert(_array(item, source, exif), source)
+
     def row(item: Any, index: int) -> Tensor | Path:
         if isinstance(item, str | os.PathLike):
             return Path(item)
-        return _single(convert(item, f"{name}[{index}]"), f"{name}[{index}]")
+        return _single(converted(item, f"{name}[{index}]"), f"{name}[{index}]")
 
     if isinstance(value, str | os.PathLike):
         value = [value]
     listed = isinstance(value, list | tuple)
-    rows = [row(v, i) for i, v in enumerate(value)] if listed else convert(value, name)
+    rows = [row(v, i) for i, v in enumerate(value)] if listed else converted(value, name)
     limits.within(len(rows), limits.VIEWS, "pictures", name)
-    return Stack(rows, convert)
+    return Stack(rows, convert, exif, counts)
 
 
-def _array(value: Any, source: object) -> np.ndarray | Tensor:
+def _array(value: Any, source: object, exif: str) -> np.ndarray | Tensor:
     if isinstance(value, np.ndarray | Tensor):
         return value
     from posetorch.io.images import Image, from_pillow
 
     if isinstance(value, Image.Image):
-        return from_pillow(value)
+        return from_pillow(value, exif, source)
     raise InputError(
         f"{source}: expected a tensor, an array, a Pillow image, a path or a list of"
         f" these, got {type(value).__name__}"
@@ -105,9 +113,8 @@ def _tensor(value: np.ndarray | Tensor, source: object) -> Tensor:
     return torch.from_numpy(np.require(value, native, ["C", "W"]))
 
 
-def _images(value: Any, source: object, bgr: bool) -> Tensor:
+def _images(array: np.ndarray | Tensor, source: object, bgr: bool) -> Tensor:
     """(N, C, H, W) uint8, or float from 0 to 1."""
-    array = _array(value, source)
     images = _tensor(array, source)
     if isinstance(array, np.ndarray) and array.ndim > 2:
         has_channels = array.ndim == 4 or array.shape[-1] in (1, 3, 4)
@@ -144,7 +151,7 @@ def _check_range(images: Tensor, source: object) -> None:
 
 
 def _planes(value: Any, source: object) -> Tensor:
-    planes = _tensor(_array(value, source), source)
+    planes = _tensor(value, source)
     if planes.ndim == 4 and 1 in (planes.shape[1], planes.shape[3]):
         planes = planes.squeeze(1 if planes.shape[1] == 1 else 3)
     if planes.ndim not in (2, 3):
@@ -152,8 +159,12 @@ def _planes(value: Any, source: object) -> Tensor:
     return planes if planes.ndim == 3 else planes[None]
 
 
-def _depth(value: Any, source: object, scale: float) -> Tensor:
+def _depth(value: Any, source: object, scale: float, file_scale: float) -> Tensor:
     depth = _planes(value, source)
+    if isinstance(source, Path):
+        scale = file_scale
+        if depth.is_signed() and not depth.is_floating_point():
+            depth = depth.clamp_min(0)  # A sensor's mark for "not measured".
     if isinstance(source, Path) and len(depth) > 1:
         raise InputError(f"{source}: a depth map has one channel; this is in colour")
     depth = depth if depth.dtype == torch.float64 else depth.float()
@@ -171,16 +182,17 @@ def _masks(value: Any, source: object) -> Tensor:
     return masks > masks.amax(dim=(1, 2), keepdim=True) / 2
 
 
-def image_stack(value: Any, bgr: bool = False) -> Stack:
+def image_stack(value: Any, bgr: bool = False, exif: str = "upright") -> Stack:
     """Rows of (C, H, W), in RGB order."""
-    return _stack("images", value, partial(_images, bgr=bgr))
+    return _stack("images", value, partial(_images, bgr=bgr), exif)
 
 
-def depth_stack(value: Any, scale: float = 1.0) -> Stack:
-    """Rows of (H, W) float, multiplied by `scale`."""
-    return _stack("depth", value, partial(_depth, scale=scale))
+def depth_stack(value: Any, scale: float, file_scale: float, exif: str) -> Stack:
+    """Rows of (H, W) float: arrays multiplied by `scale`, and files by `file_scale`."""
+    convert = partial(_depth, scale=scale, file_scale=file_scale)
+    return _stack("depth", value, convert, exif, counts=True)
 
 
-def mask_stack(value: Any) -> Stack:
+def mask_stack(value: Any, exif: str) -> Stack:
     """Rows of (H, W) bool."""
-    return _stack("masks", value, _masks)
+    return _stack("masks", value, _masks, exif)

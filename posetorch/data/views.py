@@ -2,7 +2,10 @@
 
 import copy
 import json
+import math
+import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,7 +18,7 @@ from posetorch.core.errors import InputError, choice, positive
 from posetorch.core.progress import track
 from posetorch.data import frames, stacks
 from posetorch.geometry.camera import Camera
-from posetorch.geometry.poses import QUANTITIES, Poses, as_tensor
+from posetorch.geometry.poses import ANGLES, QUANTITIES, Poses, as_tensor
 
 DEPTH_KINDS = ("sensor", "neighbors")
 SPLITS = ("train", "val", "test")
@@ -31,9 +34,13 @@ class Views:
         masks: (N, H, W), true on the object, or paths. By default the images' alpha.
         camera: A `Camera`, or its 3 x 3 matrix.
         mesh: The part's `Mesh`, in millimetres and in its file's own frame.
-        depth_scale: Millimetres per unit of `depth`.
+        depth_scale: Millimetres per unit of `depth`. Left at 1, depth files take the one in the
+            camera's file, if that has one.
         depth_kind: "sensor", or "neighbors" for the signed depth of a moving camera.
         bgr: Whether colour comes in OpenCV's order.
+        exif: The frame that the camera, depth and poses are in where a photo has an EXIF turn:
+            "stored", as the sensor gave it, or "upright", as a viewer shows it. By default such
+            a photo is set upright, or refused if there is a camera or depth.
         names: What to call each image in tables and reports.
         columns: Pose columns, which go to `poses`; any others go to `labels`.
     """
@@ -49,17 +56,22 @@ class Views:
         depth_scale: float = 1.0,
         depth_kind: str = "sensor",
         bgr: bool = False,
+        exif: str | None = None,
         names: Sequence[str] | None = None,
         **columns: Any,
     ) -> None:
-        self._images = stacks.image_stack(images, bgr)
+        self.camera = None if camera is None else Camera.of(camera)
+        self._exif = None if exif is None else choice("exif", exif, ("stored", "upright"))
+        turn = exif or ("upright" if camera is None and depth is None else "refuse")
+        self._images = stacks.image_stack(images, bgr, turn)
         self._depth = self._masks = self.depth_kind = None
         if depth is not None:
             self.depth_kind = choice("depth_kind", depth_kind, DEPTH_KINDS)
-            self._depth = stacks.depth_stack(depth, positive("depth_scale", depth_scale))
+            scale = positive("depth_scale", depth_scale)
+            stated = self.camera.depth_scale if self.camera and scale == 1 else None
+            self._depth = stacks.depth_stack(depth, scale, stated or scale, turn)
         if masks is not None:
-            self._masks = stacks.mask_stack(masks)
-        self.camera = None if camera is None else Camera.of(camera)
+            self._masks = stacks.mask_stack(masks, turn)
         self.mesh = mesh
         self._names = names
         count = len(self._images)
@@ -71,6 +83,8 @@ class Views:
             if column is not None and len(column) != count:
                 raise InputError(f"{name}: {len(column)} rows for {count} images")
         self.poses = Poses(**posed)
+        if not self.rendered:
+            _question_radians(posed)
 
     def __len__(self) -> int:
         return len(self._images)
@@ -136,9 +150,17 @@ class Views:
 
     def with_depth(self, depth: Any, kind: str = "sensor") -> "Views":
         """A copy with other depth maps, or with none."""
-        other = self[:]
-        checked = Views(self._images.rows, depth=depth, depth_kind=kind)
+        other = (self if depth is None else self.calibrated())[:]
+        checked = Views(
+            self._images.rows, depth=depth, depth_kind=kind, camera=self.camera, exif=self._exif
+        )
         other._depth, other.depth_kind = checked._depth, checked.depth_kind
+        return other
+
+    def calibrated(self) -> "Views":
+        """The views, for use with a camera or depth: an EXIF turn is refused without `exif`."""
+        other = copy.copy(self)
+        other._images = replace(self._images, exif=self._exif or "refuse")
         return other
 
     def first_depth(self) -> Tensor:
@@ -197,7 +219,8 @@ class Views:
         """`Frames` of about `pixels` pixels each, in the order of `rows`."""
         rows = range(len(self)) if rows is None else rows
         held = (self._images, self._depth, self._masks)
-        return track(frames.batches(held, rows, pixels, device), len(rows), label, len)
+        batches = frames.batches(held, rows, pixels, device, self.depth_kind == "sensor")
+        return track(batches, len(rows), label, len)
 
     def write(self, folder: str | Path) -> None:
         """Write a new folder that `read_views` reads back."""
@@ -226,6 +249,18 @@ def _pose(name: str, value: Any, count: int) -> Tensor:
     if bad := (~column.isfinite()).nonzero()[:1].tolist():
         raise InputError(f"{name}: the value at {bad[0]} is not a finite number")
     return column if column.ndim else column.repeat(count)
+
+
+def _question_radians(posed: dict[str, Tensor]) -> None:
+    if not (columns := [posed[name].flatten() for name in ANGLES if name in posed]):
+        return
+    angles = torch.cat(columns).unique()
+    fractional = ((4 * angles - (4 * angles).round()).abs() > 1e-4).sum()
+    if fractional > len(angles) / 2 and angles.abs().max() <= 2 * math.pi + 0.01:
+        warnings.warn(
+            "every angle is within 2 pi of 0. Are they radians? They are read as degrees",
+            stacklevel=3,
+        )
 
 
 def _label(value: Any, count: int) -> list[Any]:

@@ -108,6 +108,8 @@ def read_scene(scene: Path, targets: dict[int, dict[int, int]] | None = None) ->
     images, depths, frames = _by_id(pictures), _by_id(scene / "depth"), []
     with parsing(scene):
         cameras = {int(key): c for key, c in read_json(scene / "scene_camera.json").items()}
+        shared = scene.absolute().parent.parent / "camera.json"
+        depth_scale = read_json(shared).get("depth_scale", 1.0) if shared.exists() else 1.0
         labelled = {int(key): key for key in truth or ()}
         for im_id in sorted(images if truth is None else labelled):
             if im_id not in images:
@@ -123,7 +125,7 @@ def read_scene(scene: Path, targets: dict[int, dict[int, int]] | None = None) ->
                 ]
                 counts = _mark_targets(instances, counts)
             lens = cameras[im_id]
-            files = (images[im_id], depths.get(im_id), lens.get("depth_scale", 1.0))
+            files = (images[im_id], depths.get(im_id), lens.get("depth_scale", depth_scale))
             scene_id = int(scene.absolute().name)
             frames.append(Frame(scene_id, im_id, *files, lens["cam_K"], instances, counts))
     return frames

@@ -1,10 +1,8 @@
 """Views from a `poses.csv`, or from poses in file names."""
 
-import math
 import os
 import re
 import unicodedata
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +10,7 @@ from posetorch.core.errors import InputError
 from posetorch.data.views import SPLITS, Views
 from posetorch.datasets import bop
 from posetorch.geometry.camera import Camera
-from posetorch.geometry.poses import ANGLES, LABELLED
+from posetorch.geometry.poses import LABELLED
 from posetorch.io.tables import Table, read_table
 
 _SPLIT_NAMES = {"training": "train", "validation": "val", "valid": "val", "testing": "test"}
@@ -26,6 +24,7 @@ def read_views(
     depth_scale: float = 1.0,
     object: int | None = None,
     up: str | None = None,
+    exif: str | None = None,
 ) -> Views:
     """Read labelled images. Their pixels are decoded when they are needed.
 
@@ -33,9 +32,11 @@ def read_views(
         path: A folder with a `poses.csv`, or a CSV file or a BOP split; with `pattern`,
             any folder.
         pattern: File names with each column in braces, such as "obj1__{yaw}.png".
-        depth_scale: Millimetres per unit of the depth files.
+        depth_scale: Millimetres per unit of the depth files. Left at 1, it is the one in
+            `camera.json`, if that has one.
         object: For a BOP split, the object's id.
         up: For a BOP split, the model's axis that points up; see `render_views`.
+        exif: "stored" or "upright", for turned photos with a camera or depth; see `Views`.
     """
     source = Path(path).expanduser()
     if not source.exists():
@@ -45,6 +46,8 @@ def read_views(
     if not has_table and bop.scenes_in(source):
         if depth_scale != 1:
             raise InputError("depth_scale: a BOP split states its own")
+        if exif is not None:
+            raise InputError("exif: does not apply to a BOP split")
         return bop.read_bop(source, object, up or "-y")
     if object is not None or up is not None:
         raise InputError(f"object and up apply to a BOP split, and {path} is not one")
@@ -63,7 +66,6 @@ def read_views(
         )
     if not table.rows:
         raise InputError(f"{table.path}: the table has no rows")
-    _question_radians(table.path, poses)
     files: dict[str, Any] = {
         name: _files(table, name, folder)
         for name in ("image", "depth", "mask")
@@ -79,6 +81,7 @@ def read_views(
         camera=Camera.read(camera) if camera.exists() else None,
         depth_scale=depth_scale,
         depth_kind=columns.get("depth_kind", [""])[0] or "sensor",
+        exif=exif,
         names=columns["image"],
         **dict[str, Any](poses),
     )
@@ -112,16 +115,6 @@ def _splits(table: Table) -> list[str]:
                 f"{table.where(index, 'split')}: expected train, val or test, got {split!r}"
             )
     return splits
-
-
-def _question_radians(path: Path, poses: dict[str, list[float]]) -> None:
-    angles = {value for name in ANGLES for value in poses.get(name, ())}
-    fractional = sum(abs(4 * value - round(4 * value)) > 1e-6 for value in angles)
-    if fractional > len(angles) / 2 and max(map(abs, angles)) <= 2 * math.pi + 0.01:
-        warnings.warn(
-            f"{path}: every angle is within 2 pi of 0. Are they radians? They are read as degrees",
-            stacklevel=3,
-        )
 
 
 def _from_names(folder: Path, pattern: str) -> Table:

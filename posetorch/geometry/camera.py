@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from posetorch.core import constants
-from posetorch.core.errors import InputError, whole
+from posetorch.core.errors import InputError, positive, whole
 from posetorch.core.records import Record
 from posetorch.geometry.poses import as_tensor
 
@@ -19,7 +19,11 @@ class Camera(Record, kind="camera"):
         matrix: (3, 3) float64, [[fx, 0, cx], [0, fy, cy], [0, 0, 1]].
         distortion: OpenCV's (k1, k2, p1, p2, k3, k4, k5, k6); the rest are 0.
         size: The frame's (width, height), if it is known.
+        depth_scale: Millimetres per unit of the camera's depth files, if the file that it was
+            read from says. It is not saved, and plays no part in comparisons.
     """
+
+    depth_scale: float | None = None
 
     def __init__(self, matrix: Any, distortion: Any = (), size: Any = None) -> None:
         self.matrix = as_tensor("camera", matrix, torch.float64).cpu()
@@ -63,19 +67,30 @@ class Camera(Record, kind="camera"):
 
     @classmethod
     def read(cls, path: str | Path) -> "Camera":
-        """Read BOP's `camera.json`, or an OpenCV or ROS calibration file."""
+        """Read BOP's `camera.json`, or a file of OpenCV, ROS or RealSense, or a bare matrix."""
         from posetorch.io.calibration import read_calibration
 
-        matrix, distortion, size = read_calibration(path)
+        file = read_calibration(path)
         try:
-            return cls(matrix, distortion, size)
+            camera = cls(file.matrix, file.terms, file.size)
+            if file.depth_scale is not None:
+                camera.depth_scale = positive("depth_scale", file.depth_scale)
+            return camera
         except InputError as error:
             raise InputError(f"{path}: {error}") from error
 
     def fields(self) -> dict[str, Any]:
         """What `read` takes."""
         (fx, _, cx), (_, fy, cy), _ = self.matrix.tolist()
-        fields = {"fx": fx, "fy": fy, "cx": cx, "cy": cy, "distortion": self.distortion}
+        fields: dict[str, Any] = {
+            "fx": fx,
+            "fy": fy,
+            "cx": cx,
+            "cy": cy,
+            "distortion": self.distortion,
+        }
+        if self.matrix[0, 1]:  # A skew has no name of its own.
+            fields = {"camera_matrix": self.matrix.tolist(), "distortion": self.distortion}
         return fields | dict(zip(("width", "height"), self.size or (), strict=False))
 
     def _lens(self, points: Tensor) -> tuple[Tensor, Tensor]:

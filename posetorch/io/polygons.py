@@ -59,7 +59,7 @@ def of_ply(elements: dict[str, Any]) -> Polygons:
 
 def concave(vertices: np.ndarray, faces: Any) -> Iterator[np.ndarray]:
     """The corners (n, 3) of each face whose fan folds over itself."""
-    by_sides = defaultdict(list)
+    by_sides: dict[int, Any] = defaultdict(list)
     if isinstance(faces, np.ndarray) and faces.ndim == 2:
         by_sides[faces.shape[1]] = faces
     else:

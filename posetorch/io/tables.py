@@ -11,6 +11,7 @@ from pathlib import Path
 from posetorch.core import limits
 from posetorch.core.errors import InputError
 from posetorch.io.atomic import write_text
+from posetorch.io.text import read_text
 
 _FORMULA = re.compile(r"'*\s*[=+\-@\t\r]")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
@@ -44,14 +45,11 @@ class Table:
 
 def read_table(path: str | Path, key: str) -> Table:
     """Read the table whose header is the first row that has the column `key`."""
-    from charset_normalizer import from_path
-
     file = limits.readable(path, limits.TABLE_BYTES)
-    encodings = ["utf_8", "utf_16", "cp1252"]
-    text = from_path(file, cp_isolation=encodings, threshold=1).best()
+    text = read_text(file)
     try:
         for delimiter in ",;\t|":
-            lines = io.StringIO(str(text or ""), newline=None)
+            lines = io.StringIO(text, newline=None)
             rows = enumerate(csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1)
             for _, cells in rows:
                 header = [cell.strip().lower() for cell in cells]

@@ -58,8 +58,8 @@ def weld(vertices: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray, np.ndarra
     second = np.concatenate([_following(other[smooth]), other[smooth]])
     alike, corners = np.ones(len(first), bool), faces.ravel()
     apart = np.flatnonzero(corners[first] != corners[second])
-    looks = [vertices[corners[side[apart]], 3:] for side in (first, second)]
-    alike[apart] = np.isclose(*looks, rtol=0, atol=1e-6, equal_nan=True).all(axis=1)
+    own, beside = [vertices[corners[side[apart]], 3:] for side in (first, second)]
+    alike[apart] = np.isclose(own, beside, rtol=0, atol=1e-6, equal_nan=True).all(axis=1)
     groups = _components(first[alike], second[alike], faces.size)
     kept = np.empty(groups.max(initial=-1) + 1, np.int64)
     kept[groups] = corners

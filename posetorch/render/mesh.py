@@ -80,7 +80,7 @@ class Mesh(Record, kind="mesh"):
 
         New `colors` take the place of a texture.
         """
-        bare = {"texture": None} if "colors" in changes else {}
+        bare: dict[str, Any] = {"texture": None} if "colors" in changes else {}
         return Mesh(**self.arguments() | bare | changes)
 
     @cached_property

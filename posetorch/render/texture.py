@@ -64,7 +64,7 @@ class Texture(Record, kind="texture"):
         """(1, 3, h, w) floats: a picture halved `level` times."""
         if (image, level, device) not in self._reduced:
             pixels = to_float(self.images[image].to(device))[None]
-            size = [max(1, side >> level) for side in pixels.shape[2:]]
+            size = max(1, pixels.shape[2] >> level), max(1, pixels.shape[3] >> level)
             self._reduced[image, level, device] = functional.adaptive_avg_pool2d(pixels, size)
         return self._reduced[image, level, device]
 
