@@ -8,7 +8,7 @@ import torch
 
 import posetorch as pt
 from posetorch.app.cli import main
-from posetorch.datasets import axle, parts
+from posetorch.datasets import axle, parts, tabletop
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
@@ -55,6 +55,18 @@ def part():
 def localizer(part):
     """The default localiser of a built-in part, by name."""
     return cache(lambda name: pt.Localizer().fit(part(name).split("train")))
+
+
+@pytest.fixture(scope="session")
+def figurine():
+    """By its seed, a smooth part's mesh, and a model that was taught its shape but no colour."""
+
+    def taught(seed):
+        mesh = tabletop.figurine(seed)
+        plain = pt.Mesh(mesh.vertices, mesh.faces, closed=True)
+        return mesh, pt.Localizer.from_mesh(plain, tabletop.CAMERA, distance=(400, 700), count=600)
+
+    return cache(taught)
 
 
 @pytest.fixture(scope="session")

@@ -25,9 +25,13 @@ from posetorch.localizer.scene import Scene
 NAMES = ("x", "y", "roll", "pitch", "yaw")
 
 
+def search_of(model, views):
+    return model.search_of(next(views.batches()), None)
+
+
 def laid(model, view, offset=0.0):
     """The finest likelihood, a scene of the `view`, and its true pose moved by `offset`."""
-    pipeline = model.pipeline(True)
+    pipeline = search_of(model, view).pipeline
     scene = Scene(pipeline.pyramid(view.images, view.depth, None, (1.0,)))
     pose = model.state.placement.inward(view.poses).to(model.dtype)[:, None] + offset
     return pipeline.likelihoods[-1], scene, model.state.hypotheses(pose)
@@ -72,7 +76,7 @@ def test_the_ladder_is_shared_and_reaches_every_scale():
 def test_the_background_is_a_density(part):
     model = pt.Localizer(channels=["gray", "edges"]).fit(part("a").split("train")[::4])
     _, scene, _ = laid(model, part("a")[:1])
-    background = model.pipeline(True).judges[-1].background
+    background = search_of(model, part("a")[:1]).pipeline.judges[-1].background
     everywhere = torch.cartesian_prod(*[torch.arange(-48.0, 48, 2)] * 3).T[None, None]
     terms = background.terms(scene.pyramid.levels[-1])
     logs = background.log_density(terms, everywhere, torch.ones_like(everywhere))
@@ -152,23 +156,22 @@ def test_duplicates_are_told_by_rotation_across_charts_and_wraps(localizer):
 
 
 def test_a_longer_search_keeps_a_better_pose(localizer):
-    """With a thorough schedule that is far worse than the quick one."""
-    views = scenes.occluded(parts.sequence("a", 3, 3), scenes.clutter(9, (256, 256)), 0.15)
-    model = copy.deepcopy(localizer("a"))
-    tuning = model.state.tuning
-    poor = replace(tuning.thorough, stages=(replace(tuning.quick.stages[-1], steps=1, boost=-5.0),))
-
-    def predicted(certain):
-        ranking = replace(tuning.ranking, certain=certain, plain=(2.0, 0.0))
-        model.remember(
-            replace(model.state, tuning=replace(tuning, ranking=ranking, thorough=poor, close=poor))
-        )
-        search = model.search_of(next(views.batches()), None)
-        batch = search.observe(next(search.windows(None)))
-        return search.run(tuning.quick, batch).ranking, search.settle(batch).ranking
-
-    quick, longer = predicted(2.0)
-    assert (longer >= quick - tuning.ranking.jitter).all()
+    """Every frame is left in doubt, and gets a thorough schedule that spoils its pose."""
+    views, model = parts.sequence("a", 3, 2), copy.deepcopy(localizer("a"))
+    tuning, search = model.state.tuning, search_of(model, views)
+    poor = replace(
+        tuning.thorough, stages=(replace(tuning.quick.stages[-1], steps=1, peaks=1),), places=1
+    )
+    (some,) = search.windows(range(len(views)), search.scales)
+    quick, alone = (
+        search.attempt(schedule, search.observe(some), some).verdict.ranking
+        for schedule in (tuning.quick, poor)
+    )
+    doubting = replace(tuning.ranking, certain=2.0, plain=(2.0, 0.0))
+    model.remember(replace(model.state, tuning=replace(tuning, ranking=doubting, thorough=poor)))
+    (longer,) = search_of(model, views).findings()
+    assert (alone < quick - 1).any()
+    assert (longer.verdict.ranking >= quick - tuning.ranking.jitter).all()
 
 
 def test_tiles_hold_the_whole_part_within_the_budget(localizer):
@@ -200,8 +203,8 @@ def test_tiles_find_what_the_whole_frame_does(localizer, monkeypatch):
     alone = torch.full_like(frame, 115)
     alone[..., 512:768] = views.images[2]
     monkeypatch.setattr(windows, "WINDOW_BYTES", 2**24)
-    search = localizer("a").search_of(next(pt.Views(frame).batches()), None)
-    assert sum(map(len, search.windows(None))) > 2
+    search = search_of(localizer("a"), pt.Views(frame))
+    assert sum(map(len, search.windows([0], search.scales))) > 2
     found = localizer("a").detect(frame)
     assert pt.evaluate(found[found.x.argsort()], truth)["translation_max"] < 0.5
     assert pt.evaluate(localizer("a").predict(alone), truth[2])["translation_max"] < 0.5

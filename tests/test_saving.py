@@ -61,6 +61,18 @@ def test_a_released_file_opens_and_predicts_as_it_did(name, device, tmp_path):
     assert_holds(*again, *released)
 
 
+@pytest.mark.parametrize("name", ["localizer", "format-2/localizer"])
+def test_only_the_old_default_min_score_becomes_the_new_one(name, tmp_path):
+    description, tensors = read_weights(FIXTURES / f"{name}.safetensors")
+    for saved, opened in ((0.55, pt.Localizer().min_score), (0.7, 0.7)):
+        description["estimator"]["fields"]["min_score"] = saved
+        write_weights(tmp_path / "old", description, tensors)
+        assert (model := pt.load(tmp_path / "old")).min_score == opened
+    model.min_score = 0.55
+    model.save(tmp_path / "new")
+    assert pt.load(tmp_path / "new").min_score == 0.55
+
+
 def test_round_trips_are_bit_exact(part, localizer, tmp_path):
     model, test = localizer("b"), part("b").split("test")[:3]
     model.save(tmp_path / "m.safetensors")

@@ -35,6 +35,24 @@ _CLASSES: dict[str, tuple[str, dict[str, str]]] = {
 }
 
 
+_OLD_MIN_SCORE, _MIN_SCORE = (
+    0.55,
+    0.5,
+)  # A localiser's default, before and since it is a probability.
+
+
+def with_todays_default(description: Any) -> Any:
+    """A `migrated` file's description, whose localiser gets today's default `min_score`."""
+    match description:
+        case {
+            "estimator": {"fields": dict(arguments)},
+            "state": {"kind": "localizer.part", "fields": dict(state)},
+        } if "confidence" not in state.get("tuning", {}).get("fields", ()):
+            if arguments.get("min_score") == _OLD_MIN_SCORE:
+                arguments["min_score"] = _MIN_SCORE
+    return description
+
+
 def migrated(node: Any) -> Any:
     """A description of any format, in format 2. The tensors that it names stay as they are."""
     if isinstance(node, list):

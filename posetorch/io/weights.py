@@ -14,7 +14,7 @@ from torch import Tensor
 from posetorch.core import limits
 from posetorch.core.errors import InputError
 from posetorch.io.atomic import staged
-from posetorch.io.migration import migrated
+from posetorch.io.migration import migrated, with_todays_default
 
 FORMAT_VERSION = 2
 _READABLE = ("1", "2")
@@ -67,4 +67,4 @@ def read_weights(path: str | Path) -> tuple[Any, dict[str, Tensor]]:
     text = metadata.get("model", "null")
     if metadata.get("crc32") != _checksum(text, tensors):
         raise InputError(f"{path}: the model file is damaged (wrong checksum)")
-    return migrated(json.loads(text)), tensors
+    return with_todays_default(migrated(json.loads(text))), tensors

@@ -46,13 +46,13 @@ def meshed(
     limits: Limits,
     scene: Scene,
     sight: Sight,
-    verdict: Verdict,
+    hypotheses: Hypotheses,
 ) -> Verdict:
-    """The `verdict` after refining against the mesh, and beside it the leaders turned over."""
-    part, pose = pipeline.part, _in_frames(pipeline, sight, verdict.hypotheses)
+    """The `hypotheses` after refining against the mesh, and beside them the leaders turned over."""
+    part, pose = pipeline.part, _in_frames(pipeline, sight, hypotheses)
     given = (pipeline, schedule, limits, scene, sight)
     start = Rigid(*part.placement.rigid(pose, sight.camera))
-    first = _fitted(*given, start, verdict.ranking > -torch.inf, None)
+    first = _fitted(*given, start, hypotheses.valid, None)
     if not schedule.leaders:
         return first
     leaders = first.columns(

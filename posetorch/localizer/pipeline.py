@@ -6,7 +6,7 @@ method here traces as one graph. The paper's grid and simplex are the exceptions
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -142,16 +142,33 @@ class Pipeline:
         earlier: Verdict | None,
     ) -> Verdict:
         """Search at the `allowed` (n, P) places, from a `start` or an `earlier` verdict."""
+        *stages, last = schedule.stages
+        proposing = replace(schedule, stages=(*stages, replace(last, steps=0, keep=None)))
+        held = start if earlier is None else earlier.hypotheses
+        held = self.advance(proposing, limits, scene, contrasts, allowed, held)
+        verdict = self._stage(self._verdict, last, limits, scene, held)
+        jitter = self.part.tuning.ranking.jitter
+        return verdict if earlier is None else better(verdict, earlier, jitter)
+
+    def advance(
+        self,
+        schedule: Schedule,
+        limits: Limits,
+        scene: Scene,
+        contrasts: Contrasts | None,
+        allowed: Tensor | None,
+        held: Hypotheses | None,
+    ) -> Hypotheses:
+        """As `run`, to hypotheses that are yet to be judged."""
         correlation = None
         if self.correlator is not None and contrasts is not None:
             correlation = self.correlator.correlation(scene.pyramid, contrasts, schedule, allowed)
-        propose = partial(self._proposals, schedule, limits, scene, correlation)
-        held, (*stages, last) = start if earlier is None else earlier.hypotheses, schedule.stages
-        for stage in stages:
-            held = self._stage(self._ranked, stage, limits, scene, propose(stage, held)).hypotheses
-        verdict = self._stage(self._verdict, last, limits, scene, propose(last, held))
-        jitter = self.part.tuning.ranking.jitter
-        return verdict if earlier is None else better(verdict, earlier, jitter)
+        for stage in schedule.stages:
+            held = self._proposals(schedule, limits, scene, correlation, stage, held)
+            if stage.steps or stage.keep:
+                held = self._stage(self._ranked, stage, limits, scene, held).hypotheses
+        assert held is not None
+        return held
 
     def _proposals(
         self,

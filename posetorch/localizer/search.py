@@ -224,23 +224,27 @@ class Search:
         verdict = work(*each_tensor(lambda tensor: tensor[index], given))
         return each_tensor(lambda tensor: tensor[: len(rows)], verdict)
 
-    def _run(self, schedule: Schedule, batch: Batch, earlier: Verdict | None = None) -> Verdict:
+    def _budgeted(self, schedule: Schedule) -> Schedule:
         times = (self.starts or _USUAL_STARTS) / _USUAL_STARTS
         if self.shared is not None:
             times *= self.shared.parts**-self.pipeline.part.tuning.proposing.sharing
-        if times != 1 and schedule.whitened:
-            schedule = schedule.widened(times)
-        return self._call(self.pipeline.run, schedule, self.limits, *batch[:4], earlier)
+        return schedule.widened(times) if times != 1 and schedule.whitened else schedule
+
+    def _run(self, schedule: Schedule, batch: Batch, earlier: Verdict | None = None) -> Verdict:
+        given = (self._budgeted(schedule), self.limits, *batch[:4], earlier)
+        return self._call(self.pipeline.run, *given)
 
     def _placed(self, schedule: Schedule, batch: Batch, verdict: Verdict | None = None) -> Verdict:
-        """The metric stage on a `verdict`, by default that of the `schedule`."""
-        verdict = verdict or self._run(schedule, batch)
-        if batch.sight is None:
-            return verdict
-        if not self.meshed:
-            return metric.ranged(self.pipeline, batch.sight, verdict)
-        given = (schedule, self.limits, batch.scene, batch.sight, verdict)
-        return self._call(metric.meshed, self.pipeline, *given)
+        """The metric stage on a `verdict`, by default on what the `schedule` comes to."""
+        pipeline, sight = self.pipeline, batch.sight
+        if sight is None or not self.meshed:
+            verdict = verdict or self._run(schedule, batch)
+            return verdict if sight is None else metric.ranged(pipeline, sight, verdict)
+        if verdict is None:
+            held = self._call(pipeline.advance, self._budgeted(schedule), self.limits, *batch[:4])
+        else:
+            held = verdict.hypotheses
+        return self._call(metric.meshed, pipeline, schedule, self.limits, batch.scene, sight, held)
 
     def attempt(
         self,

@@ -149,7 +149,8 @@ class Tracker:
         """A few steps from where each is expected; if those fail, more from where it was too."""
         tuning, tracks = search.pipeline.part.tuning, [t for t in tracks if not t.lost]
         moving = [track for track in tracks if track.earlier is not None]
-        self._refine(search, moving, [t.expected() for t in moving], frame, tuning.followed)
+        brief = tuning.meshed_followed if search.meshed else tuning.followed
+        self._refine(search, moving, [track.expected() for track in moving], frame, brief)
         scores = {candidate.start: candidate.score for candidate in reversed(frame.candidates)}
         least = self._models[tracks[0].part].min_score if tracks else 0
         doubted = [t for t in tracks if scores.get(t.id, -1) < max(least, t.score - _DROP)]

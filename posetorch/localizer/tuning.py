@@ -282,12 +282,12 @@ _MESHED = (
     Stage(0, keep=8, per_place=3, carried=0.5),
     Stage(0, 4, rotations=8, around=2, restarts=True),
     Stage(-1, keep=8, per_place=4),
-    Stage(-1, 3, keep=8),
+    Stage(-1, 3),
 )
 _MESHED_BOXED = (*_BOXED[:5], _MESHED[-1])
-_MESHED_INSTANCES = (*_INSTANCES[:4], Stage(-1, 3, keep=16))
-_GIVEN = (Stage(0, 6), Stage(-1, 4, keep=1))
-_FOLLOWED = (Stage(0, 3), Stage(-1, 2, keep=1))
+_MESHED_INSTANCES = (*_INSTANCES[:4], _MESHED[-1])
+_GIVEN = (Stage(0, 6), Stage(-1, 4))
+_FOLLOWED = (Stage(0, 2), Stage(-1, 2))
 _GRID = (Stage(0, 8, nodes=True), Stage(-1, 8, keep=1))
 
 
@@ -306,7 +306,7 @@ class Tuning(Record, kind="tuning"):
         grid: The paper's search.
         meshed, meshed_boxed, meshed_instances: For `scaled`, `boxed` and `instances`, given a mesh.
         given: For a rough pose.
-        followed: For the pose that a tracker expects.
+        followed, meshed_followed: For the pose that a tracker expects; and given a mesh.
     """
 
     proposing: Proposing = field(default_factory=Proposing)
@@ -326,4 +326,5 @@ class Tuning(Record, kind="tuning"):
     meshed_boxed: Schedule = Schedule(_MESHED_BOXED, places=512, whitened=True)
     meshed_instances: Schedule = Schedule(_MESHED_INSTANCES, places=4096, whitened=True, leaders=6)
     given: Schedule = Schedule(_GIVEN, leaders=0)
-    followed: Schedule = Schedule(_FOLLOWED, leaders=0, rounds=2)
+    followed: Schedule = Schedule(_FOLLOWED)
+    meshed_followed: Schedule = Schedule(_FOLLOWED[:1], leaders=0, rounds=2)

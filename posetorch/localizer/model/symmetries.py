@@ -88,7 +88,8 @@ def _discrete(points: Tensor, reach: float, holds: Callable[[Tensor], bool]) -> 
     misfit = apart.abs() + offs[0][ones] + offs[1][others]
     order = misfit.argsort()[: int((misfit < reach).sum())]
     turns = _frames(points[ones[order]], points[others[order]]) @ _frames(first, second).T
-    found, turn = [], torch.eye(3).double()
+    found: list[Tensor] = []
+    turn = torch.eye(3).double()
     while True:  # The best fitting of each cluster of candidates stands for it.
         if not found or holds(turn):
             found.append(turn)

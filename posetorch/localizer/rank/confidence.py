@@ -64,14 +64,19 @@ def measures(judge: Judge, match: Match, evidence: Evidence, scene: Scene) -> di
     return kept
 
 
+def _distinctness(judge: Judge, measures: dict[str, Tensor]) -> Tensor:
+    """(n, k) the detail's peak-to-sidelobe ratio, over the one that chance does not reach."""
+    tuning, side = judge.tuning, len(judge.detail.nearest)
+    return measures["detail"].clamp_min(0.1) / min(tuning.distinct, tuning.distinct_per_cell * side)
+
+
 def agreement(judge: Judge, measures: dict[str, Tensor]) -> Tensor:
     """(n, k) from 0 to 1: the fit, to a power that falls as its detail gets more distinct.
 
     So a partial fit must be distinct, and a nearly perfect one needs no such proof.
     """
-    tuning, side, fit = judge.tuning, len(judge.detail.nearest), measures["fit"]
-    usual, (low, high) = min(tuning.distinct, tuning.distinct_per_cell * side), tuning.flawless
-    power = (measures["detail"].clamp_min(0.1) / usual) ** -tuning.detail_power
+    fit, (low, high) = measures["fit"], judge.tuning.flawless
+    power = _distinctness(judge, measures) ** -judge.tuning.detail_power
     flawless = ((fit - low) / (high - low)).clamp_(0, 1)
     return fit ** power.clamp_min(0.5).lerp(constants.like(power, 0.5), flawless)
 

@@ -1,0 +1,164 @@
+"""From a mesh and a camera to poses, with their status and covariance."""
+
+import copy
+
+import pytest
+import torch
+from scipy.spatial.transform import Rotation
+from scipy.stats import chi2
+
+import posetorch as pt
+from posetorch.datasets import parts, tabletop
+from posetorch.datasets.tabletop import CAMERA, Conditions
+from posetorch.geometry import perspective, rotations
+from posetorch.localizer.model.symmetries import find_symmetries
+from posetorch.render.shapes import lathe
+
+trimesh = pytest.importorskip("trimesh")
+
+
+def shots(mesh, truths, **conditions):
+    """Images and depth of a `mesh` at each of the `truths`."""
+    taken = [
+        tabletop.photograph([mesh], truth[None], Conditions(**conditions), seed)
+        for seed, truth in enumerate(truths)
+    ]
+    return tuple(map(torch.stack, zip(*taken, strict=True)))
+
+
+def errors(poses, truths):
+    """(N, 6) as `covariance` has them."""
+    turns = truths[:, :3, :3] @ poses.matrix[:, :3, :3].mT
+    degrees = torch.tensor(Rotation.from_matrix(turns).as_rotvec(degrees=True)).float()
+    return torch.cat([degrees, truths[:, :3, 3] - poses.matrix[:, :3, 3]], dim=1)
+
+
+def assert_right(poses, truths, degrees=5, share=0.03):
+    assert poses.status == ["found"] * len(truths)
+    turns, shifts = errors(poses, truths).view(-1, 2, 3).norm(dim=2).T
+    assert turns.max() < degrees and (shifts / truths[:, 2, 3]).max() < share
+
+
+@pytest.fixture(scope="module")
+def scene(figurine):
+    """A model without colour, six true transforms, and frames of its painted part there."""
+    (mesh, model), truths = figurine(1), tabletop.random_transforms(6, (430, 650), 0)
+    return model, truths, *shots(mesh, truths, clutter=0.3)
+
+
+def test_a_painted_part_is_found_from_its_shape_alone(scene, device):
+    model, truths, images, depth = scene
+    model = copy.deepcopy(model).to(device)
+    assert_right(model.predict(images[:3]).to("cpu"), truths[:3])
+    assert_right(model.predict(images[:3], depth[:3]).to("cpu"), truths[:3], 2, 0.005)
+
+
+def test_a_mono_camera_and_a_box(scene):
+    model, truths, images, _ = scene
+    middles = CAMERA.project(truths[:, :3, 3])
+    boxes = torch.cat([middles - 45, torch.full_like(middles, 90)], dim=1)
+    assert_right(model.predict(images[:2].float().mean(dim=1, keepdim=True) / 255), truths[:2])
+    assert_right(model.predict(images[:2], boxes=boxes[:2]), truths[:2])
+
+
+def test_another_part_is_not_found(scene):
+    model, truths, *_ = scene
+    images, depth = shots(tabletop.figurine(7), truths[:3])
+    for poses in (model.predict(images), model.predict(images, depth)):
+        assert not poses.found.any() and poses.matrix.isnan().all()
+        assert "found" not in poses.status
+
+
+def test_rough_poses_are_refined_and_their_covariance_holds(scene):
+    model, truths, images, depth = scene
+    nudges = perspective.transform(
+        rotations.from_vector(4 * torch.randn(6, 3)), 3 * torch.randn(6, 3)
+    )
+    rough = pt.Poses(matrix=truths @ nudges)
+    for given, degrees, share in ((None, 4, 0.03), (depth, 1.5, 0.005)):
+        poses = model.refine_poses(images, rough, given)
+        assert_right(poses, truths, degrees, share)
+        error = errors(poses, truths)[..., None]
+        squares = (error.mT @ torch.linalg.solve(poses.covariance, error)).flatten()
+        assert chi2.ppf(0.01, 6) < squares.median() < chi2.ppf(0.99, 6)
+
+
+def test_rough_poses_that_are_no_poses(scene):
+    model, truths, images, _ = scene
+    behind = truths[0] * torch.tensor([1, 1, 1, -1])
+    rough = pt.Poses(matrix=torch.stack([truths[0] * torch.nan, behind, truths[0]]))
+    assert model.refine_poses(images[0], rough).status == [*["no pose to refine"] * 2, "found"]
+    with pytest.raises(pt.InputError, match="3 poses for 2 images"):
+        model.refine_poses(images[:2], rough)
+
+
+def test_a_part_beyond_the_distances_is_right_or_says_so(figurine):
+    (mesh, model), truths = figurine(1), tabletop.random_transforms(4, (300, 380), 1)
+    poses = model.predict(shots(mesh, truths, clutter=0.05)[0])
+    assert ((poses.z / truths[:, 2, 3] - 1).abs()[poses.found] < 0.04).all()
+    assert set(poses.status) & {"found", "at the limit of the sizes searched"}
+
+
+def test_an_untaught_tilt_is_not_given_as_the_last_one_taught(localizer):
+    truth = pt.Poses(pitch=[0, 10, 0], yaw=[45, -50, 180], roll=[0, 70, 140])
+    images = pt.render.render(
+        parts.part_mesh("a"), truth.rotation, size=256, background=0.45
+    ).images
+    poses = localizer("a").predict(images)
+    assert not poses.found.any()
+    assert poses.status[:2] == ["at the limit of the angles searched"] * 2
+
+
+def test_depth_out_of_line_leaves_the_pose_in_the_image_and_warns(scene):
+    model, truths, images, depth = scene
+    with pytest.warns(UserWarning, match="aside of the colour image"):
+        poses = copy.deepcopy(model).predict(images, depth.roll(12, dims=2))
+    pixels = CAMERA.project(poses.matrix[:, :3, 3]) - CAMERA.project(truths[:, :3, 3])
+    assert poses.found.sum() >= 5 and pixels[poses.found].norm(dim=1).max() < 3
+
+
+def test_a_saved_model_keeps_its_mesh_and_camera(scene, tmp_path):
+    model, _, images, _ = scene
+    model.save(tmp_path / "m")
+    loaded = pt.load(tmp_path / "m")
+    assert loaded.mesh == model.mesh
+    assert torch.equal(loaded.predict(images[0]).matrix, model.predict(images[0]).matrix)
+
+
+def test_transformed_carries_the_covariance(scene):
+    model, _, images, _ = scene
+    poses = model.predict(images[0])
+    change = perspective.transform(rotations.from_vector(torch.tensor([90.0, 0, 0])), torch.ones(3))
+    moved = poses.transformed(change)
+    torch.testing.assert_close(moved.matrix, change @ poses.matrix)
+    swapped = poses.covariance[0].diag()[[0, 2, 1, 3, 5, 4]]
+    torch.testing.assert_close(moved.covariance[0].diag(), swapped, rtol=1e-3, atol=1e-5)
+
+
+def solid(made, colors=0.7):
+    vertices = torch.tensor(made.vertices).float()
+    return pt.Mesh(vertices, torch.tensor(made.faces), torch.ones_like(vertices) * colors)
+
+
+def test_symmetries_are_the_groups_of_known_solids():
+    box, prism = trimesh.creation.box((90, 60, 30)), trimesh.creation.cylinder(30, 20, sections=6)
+    cone = lathe([(0, 0), (0, 30), (50, 0)], 0.7, 64)
+    fine = box.subdivide_to_size(6)
+    marked = solid(fine, torch.tensor((fine.vertices > 10).all(axis=1))[:, None] * 1.0)
+    meshes = (solid(box), solid(prism), solid(trimesh.creation.box((40, 40, 40))), cone, marked)
+    turn = rotations.from_vector(torch.tensor([20.0, 50, -30]))
+    orders = [len(find_symmetries(mesh.moved((5, -80, 9), turn))) for mesh in meshes]
+    assert orders == [4, 12, 24, 180, 1]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"distance": 500}, "needs a camera"),
+        ({"camera": CAMERA, "distance": (0.4, 0.9)}, "give it in mm"),
+        ({"camera": CAMERA, "tilt": 3}, "tilt"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(pt.InputError, match=message):
+        pt.Localizer.from_mesh(parts.part_mesh("a"), **options)
