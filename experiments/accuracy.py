@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import peers
 import torch
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, pad
 
 import posetorch as pt
 from posetorch.datasets import axle, belt, cad, neighbors, parts, scenes
@@ -57,6 +57,38 @@ def photos(data, device):
         if o is not v
     ]
     print("COIL-20, another object found:", percent(torch.cat(others)))
+
+
+def rejection(data, device):
+    """What Bilinear finds that it should not: noise, other parts, other angles, shifts, lights."""
+    crops = [pt.read_views(data / "linemod_crops" / name) for name in ("ape", "cat")]
+    noise = torch.rand(200, 3, 64, 64, generator=torch.Generator().manual_seed(0))
+    for name, own, other in zip(("ape", "cat"), crops, crops[::-1], strict=True):
+        model = pt.Bilinear().to(device).fit(own.split("train"))
+        cases = {"own": own.split("test"), "the other": other.split("test"), "noise": noise}
+        print(name, *(f"{n} {percent(model.predict(x).found)};" for n, x in cases.items()))
+    rows = {}
+    for views in map(pt.read_views, sorted((data / "coil20").iterdir())):
+        train, test = views.split("train"), views.split("test")
+        model, images = pt.Bilinear().to(device).fit(train), test.images / 255
+        rows.setdefault("ordinary, found", []).append(model.predict(test).found)
+        changed = {
+            f"shifted {name}": pad(images, reach, mode="replicate")
+            for name, reach in (("right", (10, -10, 0, 0)), ("up", (0, 0, -10, 10)))
+        }
+        changed["side light"] = (images * torch.linspace(0.5, 1.5, 128)).clamp_max(1)
+        for name, some in changed.items():
+            poses = model.predict(some)
+            wrong = ((poses.yaw.cpu() - test.poses.yaw + 180) % 360 - 180).abs() > 9
+            rows.setdefault(f"{name}, found", []).append(poses.found)
+            rows.setdefault(f"{name}, found and over 9 degrees off", []).append(wrong)
+        for name, taught in (("every 20", train), ("every 5", views)):
+            model.fit(taught[taught.poses.yaw <= 100])
+            behind = views[(views.poses.yaw >= 140) & (views.poses.yaw <= 320)]
+            found = model.predict(behind).found
+            rows.setdefault(f"taught 0 to 100 {name}, found at 140 to 320", []).append(found)
+    for name, objects in rows.items():
+        print(f"COIL-20, {name}:", percent(torch.cat(objects)))
 
 
 def axles(data, device):
@@ -352,7 +384,7 @@ def minima(data, device):
 
 
 BUILT_IN = {f.__name__: f for f in (axles, minima, plain, varied, clutter, grasp)}
-REAL = {f.__name__: f for f in (photos, stereo, crops, meshes, lmo)}
+REAL = {f.__name__: f for f in (photos, rejection, stereo, crops, meshes, lmo)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -164,6 +164,9 @@ def nearest_node(
 
     The distances to all nodes follow from the `loads` by two small products.
     """
-    _, Tp, Ty = energies.shape
-    node = (energies - A @ loads @ B.T).flatten(1).argmin(dim=1)
-    return node // (Tp * Ty), node // Ty % Tp, node % Ty
+    Tp = energies.shape[1]
+    costs = (A @ loads @ -B.T).add_(energies).flatten(1, 2)
+    # The best row first: a CPU finds the least value far faster than its place.
+    row = costs.amin(dim=2).argmin(dim=1)
+    column = costs.take_along_dim(row[:, None, None], dim=1)[:, 0].argmin(dim=1)
+    return row // Tp, row % Tp, column

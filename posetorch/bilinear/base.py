@@ -108,6 +108,9 @@ class CropEstimator(Estimator):
     channel was not asked for by name.
     """
 
+    # A crop costs so little that a small batch's time is mostly overhead.
+    batch_pixels = {"cpu": 2**24, "cuda": 2**26}  # noqa: RUF012
+
     def __init__(
         self,
         *,

@@ -102,8 +102,9 @@ class Lattice(Record, kind="bilinear.lattice"):
 
     def mixtures(self, p: Tensor, y: Tensor) -> Tensor:
         """(n, 3, I J): the weights on W at nodes (p, y), and their two slopes."""
-        outer = self.A[p][:, :, None, :, None] * self.B[y][:, None, :, None, :]
-        return outer.transpose(1, 2).flatten(3).flatten(1, 2)[:, :3]
+        (a, a_slope), (b, b_slope) = self.A[p].unbind(dim=1), self.B[y].unbind(dim=1)
+        first, last = torch.stack([a, a_slope, a], dim=1), torch.stack([b, b, b_slope], dim=1)
+        return (first[..., None] * last[:, :, None]).flatten(2)
 
     def _observations(self, mixtures: Tensor, style: Tensor) -> Tensor:
         if len(self.W) > 1:

@@ -36,12 +36,28 @@ def shrink(images: Tensor, size: tuple[int, int], dtype: torch.dtype) -> Tensor:
     (height, width), (rows, columns) = images.shape[-2:], size
     # Adding whole rows first reads the bytes once and converts only their sums.
     run = max(n for n in range(1, min(height // rows or 1, 128) + 1) if not height % n)
-    as_bytes = images.dtype == torch.uint8
-    sums = images.unflatten(-2, (-1, run)).sum(dim=-2, dtype=torch.int16 if as_bytes else dtype)
-    sums = sums.to(dtype)
-    across = constant(sums, area_matrix, width, columns)
-    down = constant(sums, area_matrix, height // run, rows)
-    return down @ (sums @ across.T) / (255 * run if as_bytes else run)
+    as_bytes, runs = images.dtype == torch.uint8, images.unflatten(-2, (-1, run))
+    if as_bytes and images.is_cpu and images.ndim > 2 and images.numel() > 2 * _BAND:
+        step = max(1, 8 * _BAND // images[0].numel())
+        narrow = torch.cat([_narrowed(some, columns, dtype) for some in runs.split(step)])
+    else:
+        sums = runs.sum(dim=-2, dtype=torch.int16 if as_bytes else dtype).to(dtype)
+        narrow = sums @ constant(sums, area_matrix, width, columns).T
+    down = constant(narrow, area_matrix, height // run, rows)
+    return down / (255 * run if as_bytes else run) @ narrow
+
+
+def _narrowed(runs: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
+    """(..., columns) the sums of `runs` (..., rows, W) of bytes, resized along W. For a CPU."""
+    first, *others = runs.unbind(dim=-2)
+    sums = first.to(torch.int16, memory_format=torch.contiguous_format)
+    for other in others:  # `sum` would first make a wide copy of them all.
+        sums += other
+    # The matrix is mostly zeros, around a block that repeats.
+    blocks = math.gcd(runs.shape[-1], columns, 4)
+    pieces = sums.to(dtype).view(-1, runs.shape[-1] // blocks)
+    block = constant(pieces, area_matrix, pieces.shape[1], columns // blocks)
+    return (block @ pieces.T).T.reshape(*sums.shape[:-1], columns)
 
 
 def _gaussian(sigma: float) -> Tensor:
