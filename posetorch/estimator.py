@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from posetorch.core import records
+from posetorch.core.cores import share_cores
 from posetorch.core.errors import InputError, number, whole
 from posetorch.core.precision import full_precision
 from posetorch.data.frames import Frames, parse_boxes
@@ -149,6 +150,7 @@ class Estimator(nn.Module, records.Record):
     @contextmanager
     def computing(self, mode: Any = torch.no_grad) -> Iterator[None]:
         """Around the model's work: an autograd `mode`, and the precision of its dtype."""
+        share_cores()
         with mode(), full_precision(self.device):
             yield
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from posetorch.core import constants
+from posetorch.core.cores import share_cores
 from posetorch.core.errors import InputError
 from posetorch.features import filters
 from posetorch.geometry.poses import as_tensor
@@ -240,6 +241,7 @@ def displacement(image: Tensor, neighbor: Tensor, along: Any = None) -> tuple[Te
     if not (image.sum() + neighbor.sum()).isfinite():
         raise InputError("the images have NaN or infinite pixels")
     direction = None if along is None else _direction(along, image)
+    share_cores()
     d = None
     for ours, theirs in zip(_pyramid(image), _pyramid(neighbor.to(image)), strict=True):
         home = filters.pixel_grid(ours)

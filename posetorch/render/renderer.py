@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from posetorch.core import limits
+from posetorch.core.cores import share_cores
 from posetorch.core.errors import InputError, positive, whole
 from posetorch.core.progress import track
 from posetorch.data.frames import to_bytes, to_float
@@ -115,6 +116,7 @@ def render(
         turns.new_empty(count, height, width),
         turns.new_empty(count, height, width, dtype=torch.bool),
     )
+    share_cores()
     budget = 2**20 if turns.device.type == "cpu" else 2**26
     step = max(1, budget // (height * width * samples**2 + 4 * len(mesh.faces)))
     chunks = [range(count)[start : start + step] for start in range(0, count, step)]
