@@ -1,0 +1,1 @@
+"""Pretrained features, which propose poses and add to the confidence in them."""

@@ -1,0 +1,201 @@
+"""Comparing a bank's patches with a look's: where the part is, at what pose, and how surely.
+
+Poses are (k, 6) as a `Lattice` has them. The part is drawn without perspective.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from posetorch.core import constants
+from posetorch.features import filters
+from posetorch.geometry import rotations
+from posetorch.localizer.backbone.bank import Patches, view_keys
+from posetorch.localizer.backbone.looks import Look, Viewer, nodes
+from posetorch.localizer.backbone.tuning import Guiding
+
+MEASURES = ("likeness", "pattern", "peaks", "best", "spill", "turn", "aside", "grow", "there")
+_BLUR = 0.8  # Patches: a part's matches come in a group, and chance's alone.
+_GATE = 3.0  # Reaches: a patch with no match within these has left the look.
+_LONGEST = 0.35  # One round's change in log size.
+
+
+class Whitened(NamedTuple):
+    """`Patches` as they are compared in one frame.
+
+    Attributes:
+        features: (V, J, D) of unit length.
+        usual: (D,) their mean.
+    """
+
+    angles: Tensor
+    points: Tensor
+    shares: Tensor
+    features: Tensor
+    usual: Tensor
+
+    @classmethod
+    def of(cls, patches: Patches, viewer: Viewer, rows: Tensor | slice = slice(None)) -> "Whitened":
+        """Those of the views in some `rows`."""
+        features, shares = viewer.whitened(patches.features()[rows]), patches.shares[rows]
+        usual = shares.flatten() @ features.flatten(0, 1) / len(shares)
+        return cls(patches.angles[rows], patches.points[rows], shares, features, usual)
+
+
+def _read(maps: Tensor, size: tuple[int, int], places: Tensor) -> Tensor:
+    """(A, B, m) of `maps` (A, B, rows x columns), each at its own `places` (A, B, m, 2)."""
+    grid = places * constants.like(places, 2 / size[1], 2 / size[0])
+    values = functional.grid_sample(
+        maps.reshape(-1, 1, *size), grid.flatten(0, 1)[:, None], align_corners=False
+    )
+    return values.view(places.shape[:3])
+
+
+def _voted(bank: Whitened, maps: Tensor, look: Look, tries: Tensor, growth: float) -> Tensor:
+    """(V, m) each view's mean of its patches' `maps`, if it is moved by each of the `tries`."""
+    linear = rotations.in_plane(tries[:, 2]) * tries[:, 5, None, None].exp()
+    places = (bank.points[..., :2] @ linear.flatten(0, 1).T).unflatten(2, (-1, 2)) + tries[:, :2]
+    means = (bank.shares[:, None] @ _read(maps, look.lattice.size, places))[:, 0]
+    return means * (growth * tries[:, 5]).exp()
+
+
+def places(
+    bank: Whitened, look: Look, radii: Tensor, allowed: Tensor | None, tuning: Guiding
+) -> tuple[Tensor, Tensor]:
+    """The likeliest of an overview's `allowed` patches, each at the best of the log `radii`.
+
+    Returns:
+        Poses (c, 6) in the frame, and their votes (c,).
+    """
+    size = look.lattice.size
+    maps = (bank.features @ look.features).relu_().square_().mul_(bank.shares[..., None] > 0)
+    heat = filters.gaussian_blur(maps.amax(dim=(0, 1)).view(1, 1, *size), _BLUR).flatten()
+    heat = heat if allowed is None else heat.masked_fill(~allowed, -1)
+    hottest, chosen = heat.topk(min(tuning.centres, len(heat)))
+    centres = functional.pad(constants.constant(maps, nodes, size)[chosen], (0, 4))
+    tries = (centres[:, None] + functional.pad(radii[:, None], (5, 0))).flatten(0, 1)
+    votes, views = _voted(bank, maps, look, tries, tuning.growth).max(dim=0)
+    poses = (tries + functional.pad(bank.angles[views], (2, 1))).view(len(chosen), -1, 6)
+    votes, best = votes.view(len(chosen), -1).max(dim=1)
+    poses = poses.take_along_dim(best[:, None, None], dim=1)[:, 0]
+    return look.lattice.outward(poses), votes.masked_fill(hottest < 0, -torch.inf)
+
+
+def _tries(radius: float, shift: float, rolls: tuple[float], sizes: tuple[float]) -> Tensor:
+    aside, level = torch.tensor([-1.0, 0, 1]) * shift * radius, torch.zeros(1)
+    logs = torch.tensor(sizes) + torch.tensor(radius).log()
+    return torch.cartesian_prod(aside, aside, torch.tensor(rolls), level, level, logs)
+
+
+class Comparison:
+    """The upright views' patches beside those of one close-up, in which the part has `radius`."""
+
+    def __init__(self, bank: Whitened, look: Look, radius: float, tuning: Guiding) -> None:
+        self.bank, self.look, self.radius, self.tuning = bank, look, radius, tuning
+        turns = rotations.composed(bank.angles, "zxy")
+        self._keys, self._points = view_keys(turns), bank.points @ turns
+        self._cosines = bank.features @ look.features
+        self._usual = bank.usual @ look.features
+        self._nodes = constants.constant(look.features, nodes, look.lattice.size)
+
+    def poses(self) -> tuple[Tensor, Tensor]:
+        """The best views' poses (k, 6) in the frame, aligned; and their agreement (k,)."""
+        bank, tuning = self.bank, self.tuning
+        given = (self.radius, tuning.shift, tuning.rolls, tuning.sizes)
+        tries = constants.constant(self._usual, _tries, *given)
+        pattern = self._cosines - self._usual
+        votes, best = _voted(bank, pattern, self.look, tries, tuning.growth).max(dim=1)
+        views = votes.topk(min(tuning.views, len(votes))).indices
+        poses = self._aligned(tries[best[views]] + functional.pad(bank.angles[views], (2, 1)))
+        grown = (poses[:, 5].exp() / self.radius) ** tuning.growth
+        return self.look.lattice.outward(poses), self._agreement(poses)["pattern"] * grown
+
+    def measures(self, poses: Tensor) -> dict[str, Tensor]:
+        """Each (k,), of `poses` (k, 6) in the frame."""
+        own = self.look.lattice.inward(poses)
+        drawn = self._aligned(own)
+        turn = rotations.geodesic(*(rotations.composed(p[:, 2:5], "zxy") for p in (own, drawn)))
+        aside = (drawn - own)[:, :2].norm(dim=1) / own[:, 5].exp()
+        there = self._agreement(drawn)
+        return self._agreement(own) | {
+            "turn": turn.deg2rad(),
+            "aside": aside,
+            "grow": (drawn - own)[:, 5].abs(),
+            "there": there["pattern"],
+        }
+
+    def _drawn(self, rotation: Tensor, radius: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The nearest views' patches: their points (k, m, 3), cosines (k, m, P) and shares."""
+        count = min(self.tuning.neighbors, len(self._keys))
+        views = (view_keys(rotation) @ self._keys.T).topk(count, dim=1).indices
+        points = self._points[views].flatten(1, 2) @ rotation.mT * radius[:, None, None]
+        shares = self.bank.shares[views].flatten(1) / count
+        return points, self._cosines[views].flatten(1, 2), shares
+
+    def _agreement(self, poses: Tensor) -> dict[str, Tensor]:
+        rotation = rotations.composed(poses[:, 2:5], "zxy")
+        points, cosines, shares = self._drawn(rotation, poses[:, 5].exp())
+        at, size = (points[..., :2] + poses[:, None, :2])[:, :, None], self.look.lattice.size
+        likeness = _read(cosines, size, at)[..., 0]
+        pattern = _read(cosines - self._usual, size, at)[..., 0]
+        top = (self._cosines * (self.bank.shares[..., None] > 0)).amax(dim=(0, 1))
+        best = _read(top.expand_as(cosines), size, at)[..., 0]
+        near = torch.cdist(
+            self._nodes[None].expand(len(at), -1, -1), at[:, :, 0] + 99 * (shares == 0)[..., None]
+        ).amin(dim=2)
+        ring = ((near > 0.7) & (near < 2)).to(top)
+        return {
+            "likeness": (likeness * shares).sum(dim=1),
+            "pattern": (pattern * shares).sum(dim=1),
+            "peaks": (pattern.relu().square() * shares).sum(dim=1).sqrt(),
+            "best": (best * shares).sum(dim=1),
+            "spill": ring @ top / (ring.sum(dim=1) + 1),
+        }
+
+    def _aligned(self, poses: Tensor) -> Tensor:
+        """In rounds, each patch finds its soft match nearby, and the pose follows the matches."""
+        tuning, grid = self.tuning, self._nodes
+        rotation = rotations.composed(poses[:, 2:5], "zxy")
+        centre, radius = poses[:, :2], poses[:, 5].exp()
+        for reach in tuning.reaches:
+            points, cosines, shares = self._drawn(rotation, radius)
+            at = points[..., :2] + centre[:, None]
+            away = torch.cdist(at, grid[None]).square_() / reach**2
+            chances = (cosines / tuning.softness - away / 2).softmax(dim=2)
+            errors = chances @ grid - at
+            weights = (chances * cosines).sum(dim=2).relu() * shares
+            weights = weights / (1 + errors.square().sum(dim=2) / reach**2)
+            weights = weights * ((chances * away).sum(dim=2) < _GATE**2)
+            weights = functional.normalize(weights, p=1, dim=1)
+            step = _step(points, errors, weights, radius, tuning.damping)
+            rotation = rotations.from_vector(step[:, :3].rad2deg()) @ rotation
+            centre = centre + step[:, 3:5]
+            # Soft matches crowd to the middle, so least squares would shrink the part.
+            spreads = _spread(grid, (weights[:, None] @ chances)[:, 0]), _spread(at, weights)
+            radius = radius * (spreads[0] / spreads[1]).log().clamp(-_LONGEST, _LONGEST).exp()
+        pitch, yaw, roll = rotations.to_angles(rotation)
+        return torch.cat([centre, torch.stack([roll, pitch, yaw, radius.log()], dim=1)], dim=1)
+
+
+def _spread(points: Tensor, weights: Tensor) -> Tensor:
+    """(k,) the deviation of `points` (..., m, 2) from their mean, by `weights` (k, m)."""
+    mean = weights[:, None] @ points
+    return ((weights * (points - mean).square().sum(dim=-1)).sum(dim=1) + 1e-6).sqrt()
+
+
+def _step(
+    points: Tensor, errors: Tensor, weights: Tensor, radius: Tensor, damping: tuple[float, ...]
+) -> Tensor:
+    """(k, 6) the turn in radians, the shift and the growth that best remove the `errors`."""
+    x, y, z = points.unbind(dim=2)
+    none, one = torch.zeros_like(x), torch.ones_like(x)
+    rows = torch.stack([none, z, -y, one, none, x, -z, none, x, none, one, y], dim=2)
+    slopes = rows.view(len(x), -1, 6)
+    weighted = slopes.mT * weights.repeat_interleave(2, dim=1)[:, None]
+    tilt, roll, shift = damping
+    arms = radius[:, None] ** constants.like(x, 2, 2, 2, 0, 0, 2)
+    prior = (arms * constants.like(x, tilt, tilt, roll, shift, shift, roll)).diag_embed()
+    moved = weighted @ errors.reshape(len(x), -1, 1)
+    return torch.linalg.solve_ex(weighted @ slopes + prior, moved).result[..., 0]
