@@ -27,7 +27,7 @@ TERMS = {
     "appearance": "bias agreement closeness",
     "mesh": "bias closeness fit detail area size outline_peak outline_contrast outline_gaps"
     " outline_clutter outline_regions crease_peak shown depth_known depth_agrees depth_through"
-    " depth_hidden depth_steps depth_runs_on",
+    " depth_hidden depth_steps depth_runs_on painted unlike",
 }
 FITTED, UNSEEN = range(100, 114), range(200, 207)
 FRAMES, DISTANCE = 36, (380, 900)
@@ -259,7 +259,7 @@ def main():
         },
     }
     if given.data:
-        sets["mesh"]["fitted"] += real("lmo", LMO_TUNING)
+        sets["mesh"]["fitted"] += 2 * real("lmo", LMO_TUNING)  # Real frames are few.
         sets["mesh"]["LM-O's other half"] = real("lmo", (5, 8, 10, 12))
         sets["mesh"]["YCB-Video"] = real("ycbv", (1, 2, 3, 5, 6, 8, 9, 13, 14, 21))
     figure, fitted = Figure(figsize=(4.5, 4.2), layout="constrained"), {}

@@ -18,6 +18,7 @@ LABELLED = (*ANGLES, "x", "y", "z", "height")
 QUANTITIES = (*LABELLED, "scale", "matrix")
 _INDICES = ("image_index", "part", "track_id")
 _COLUMNS = (*QUANTITIES, "covariance", "score", "found", *_INDICES)
+_NAMES = (*_COLUMNS, "reason")
 _DTYPES = {"found": torch.bool} | dict.fromkeys((*_INDICES, "reason"), torch.int64)
 _SHAPES = {"matrix": (4, 4), "covariance": (6, 6)}
 
@@ -46,7 +47,7 @@ _STATUS = {
 def as_tensor(name: str, value: Any, dtype: torch.dtype | None = None) -> Tensor:
     """`value` as a tensor of `dtype`; by default float32, or the float that it is."""
     if isinstance(value, Tensor):
-        keep = dtype is None and value.is_floating_point()
+        keep = value.is_floating_point() if dtype is None else value.dtype == dtype
         return value if keep else value.to(dtype or torch.float32)
     try:
         array = np.array(value, dtype=np.float64)
@@ -93,12 +94,14 @@ class Poses:
 
     def __init__(self, **columns: Any) -> None:
         """Take each column as a tensor, array or list; a number serves every row."""
+        for name in columns.keys() - _NAMES:
+            choice("Poses", name, _NAMES)
         given = {
-            choice("Poses", name, (*_COLUMNS, "reason")): as_tensor(name, value, _DTYPES.get(name))
+            name: as_tensor(name, value, _DTYPES.get(name))
             for name, value in columns.items()
             if value is not None
         }
-        count = next((len(value) for value in given.values() if value.ndim), 1)
+        count = next((value.shape[0] for value in given.values() if value.ndim), 1)
         for name, value in given.items():
             shape = (count, *_SHAPES.get(name, ()))
             column = value if value.ndim else value.repeat(count)

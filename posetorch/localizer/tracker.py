@@ -22,6 +22,7 @@ from posetorch.localizer.tuning import Schedule
 from posetorch.localizer.watch import Watch
 
 _PATIENCE = 30  # Frames for which a lost instance keeps its id: a second of video.
+_MOMENTUM = 0.7  # Of the last turn. All of it would keep a turn going that the frames cannot show.
 _DROP = 0.25  # A score that falls by this in one frame may be of a pose that lags behind.
 
 
@@ -46,7 +47,7 @@ class Track:
         if self.earlier is None:
             return self.pose
         now, before = rotations.composed(torch.stack([self.pose, self.earlier])[:, 2:5], "zxy")
-        pitch, yaw, roll = rotations.to_angles(now @ before.T @ now)
+        pitch, yaw, roll = rotations.to_angles(now.lerp(now @ before.T @ now, _MOMENTUM))
         place = 2 * self.pose[:2] - self.earlier[:2]
         return torch.cat([place, torch.stack([roll, pitch, yaw]), self.pose[5:]])
 

@@ -327,4 +327,4 @@ class Tuning(Record, kind="tuning"):
     meshed_instances: Schedule = Schedule(_MESHED_INSTANCES, places=4096, whitened=True, leaders=6)
     given: Schedule = Schedule(_GIVEN, leaders=0)
     followed: Schedule = Schedule(_FOLLOWED)
-    meshed_followed: Schedule = Schedule(_FOLLOWED[:1], leaders=0, rounds=2)
+    meshed_followed: Schedule = Schedule(_FOLLOWED[1:], leaders=0, rounds=2)

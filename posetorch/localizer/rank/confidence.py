@@ -26,13 +26,17 @@ def ranking_score(
         hypotheses.pose[..., 5], alpha=tuning.size_weight
     )
     if evidence.shift is not None:
-        one = constants.like(total, 1.0)
-        unlike = one.addcmul(evidence.shift, evidence.shift, value=tuning.usual_shift**-2)
-        total = total.sub_(unlike.log_(), alpha=tuning.shift_weight)
+        total = total.sub_(_unlike(judge, evidence.shift), alpha=tuning.shift_weight)
     if scene.boxes is not None and match.reading.clear is not None:
         misfit = _box_misfit(match, judge.likelihood.grid, scene.boxes, tuning.box_slack)
         total = total.sub_(misfit, alpha=tuning.box_weight)
     return total
+
+
+def _unlike(judge: Judge, shift: Tensor) -> Tensor:
+    """From 0 up: how unusual a `shift` of the part's brightness is."""
+    one = constants.like(shift, 1.0)
+    return one.addcmul(shift, shift, value=judge.tuning.usual_shift**-2).log_()
 
 
 def _box_misfit(match: Match, grid: Tensor, boxes: Tensor, slack: float) -> Tensor:
@@ -91,6 +95,8 @@ def terms(judge: Judge, measures: dict[str, Tensor]) -> dict[str, Tensor]:
         "detail": measures["detail"].clamp(0, tuning.enough_detail),
         "area": measures["area"].log1p(),
     }
+    if tuning.shift_weight and "shift" in measures:  # The part's brightness is known.
+        derived |= {"painted": derived["bias"], "unlike": _unlike(judge, measures["shift"])}
     return measures | derived
 
 
