@@ -14,5 +14,6 @@ outliers: 0.3
 search: correlation
 refine: lm
 starts: null
+backbone: null
 min_score: 0.5
 seed: ${seed}

@@ -14,5 +14,6 @@ outliers: 0.0
 search: grid
 refine: simplex
 starts: null
+backbone: null
 min_score: 0.0
 seed: ${seed}

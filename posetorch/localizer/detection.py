@@ -134,6 +134,8 @@ def _detect(search: Search, found: Sequence[Instances], part: int, min_score: fl
         for finding in search.findings():
             take_in(search, finding, found, part)
         return
+    for finding in search.guided(count):
+        take_in(search, finding, found, part)
     # Given a count, even a poor guess is set aside, so that the next is another.
     least = min_score if count and not min_score else max(min_score, tuning.ranking.hopeful)
     for scales in search.bands():

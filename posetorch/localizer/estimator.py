@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from os import PathLike
 from typing import Any, Self
 
 import torch
@@ -28,6 +29,9 @@ from posetorch.features.wavelets import check_wavelet
 from posetorch.geometry.camera import Camera
 from posetorch.geometry.poses import ANGLES, Poses, Reason
 from posetorch.localizer import detection, following, picture, sizes, teaching
+from posetorch.localizer.backbone.bank import make_bank
+from posetorch.localizer.backbone.guide import Guide
+from posetorch.localizer.backbone.network import backbone_name, network
 from posetorch.localizer.features.dense import DenseFeatures
 from posetorch.localizer.features.planes import Extractor
 from posetorch.localizer.features.pyramid import ladder, rung
@@ -79,6 +83,8 @@ class Localizer(Estimator, kind="localizer"):
         search: "correlation", or "grid" for the likelihood at every node.
         refine: "lm" (Levenberg-Marquardt) or "simplex".
         starts: Widens the searches in clutter, in proportion to its default of 32.
+        backbone: Pretrained features that also propose and judge poses: "dinov2", another
+            model's name, or a folder. Nothing is downloaded without it.
     """
 
     batch_pixels = {"cpu": 2**21, "cuda": 2**25}  # noqa: RUF012
@@ -101,6 +107,7 @@ class Localizer(Estimator, kind="localizer"):
         search: str = "correlation",
         refine: str = "lm",
         starts: int | None = None,
+        backbone: str | PathLike[str] | None = None,
         min_score: float = 0.5,
         seed: int = 0,
     ) -> None:
@@ -120,6 +127,7 @@ class Localizer(Estimator, kind="localizer"):
         self.search = choice("search", search, ("correlation", "grid"))
         self.refine = choice("refine", refine, ("lm", "simplex"))
         self.starts = None if starts is None else whole("starts", starts, 1, 1024)
+        self.backbone = backbone_name(backbone)
         self._graphs: Graphs | None = None
         self._misaligned = 0
         if taps is not None:
@@ -127,6 +135,7 @@ class Localizer(Estimator, kind="localizer"):
         for clash, message in (
             (rank and covariance != "low_rank", "rank: applies to covariance='low_rank'"),
             (starts and search == "grid", "starts: applies to search='correlation'"),
+            (backbone and not outliers, "backbone: needs search='correlation' and outliers"),
             (taps and search != "grid", "taps: wavelets need search='grid'"),
             (outliers and search == "grid", "outliers: applies to search='correlation'"),
             (outliers and covariance == "rows", "covariance: 'rows' needs outliers=0"),
@@ -244,6 +253,8 @@ class Localizer(Estimator, kind="localizer"):
     def plan(self, views: Views) -> Plan:
         if len(views) < (least := max(self.L or 0, _MIN_VIEWS)):
             raise InputError(f"too few views for the basis: it needs {least}, got {len(views)}")
+        if self.backbone:
+            network(self.backbone, self.device)  # So that it fails before the work.
         channels = channels_for(views, self.channels)
         kind = views.depth_kind if any(c.needs_depth for c in channels) else None
         seen = survey(views, self.device, self.radius)
@@ -303,6 +314,8 @@ class Localizer(Estimator, kind="localizer"):
             part = teaching.with_mesh(part, views)
         if self.search == "correlation":
             part.templates = self._templates(part, plan.poses[:, 2:5])
+        if self.backbone:
+            part.bank = make_bank(network(self.backbone, self.device), views, plan)
         return part
 
     def _templates(self, part: Part, angles: Tensor) -> Templates:
@@ -393,7 +406,12 @@ class Localizer(Estimator, kind="localizer"):
         limits = Limits((low / slack, high * slack), self.rolls)
         if given:
             limits = Limits(_ANY_SIZE if slack > 1 else limits.scales, None)
-        return Search(outcome, frames, camera, limits, ladder(low, high), self.starts, self._graphs)
+        search = Search(
+            outcome, frames, camera, limits, ladder(low, high), self.starts, self._graphs
+        )
+        if self.backbone and not given:
+            search.guide = Guide(self.backbone, self.state)
+        return search
 
     def estimate(
         self, frames: Frames, camera: Camera | None = None, boxes: Tensor | None = None

@@ -73,14 +73,19 @@ class Outcome:
         hypotheses = verdict.hypotheses._replace(pose=pose, chart=0 * verdict.hypotheses.chart)
         return verdict._replace(hypotheses=hypotheses, rigid=rigid)
 
+    def odds(self, verdict: Verdict) -> Tensor:
+        """(n, k) in log: those that the mesh or a backbone gave, or else the appearance's."""
+        if "odds" in verdict.measures:
+            return verdict.measures["odds"]
+        return confidence.log_odds(self.judge, verdict.measures, self.tuning.confidence.appearance)
+
     def scored(self, verdict: Verdict, limits: Limits, camera: Camera | None) -> Verdict:
         """The `verdict` with the measures `score` and `reason`."""
         measures, tuning, pose = verdict.measures, self.tuning, self.true(verdict.hypotheses)
         low, high = map(math.log, limits.scales)
         room = (pose[..., 5] - low).minimum(high - pose[..., 5]) + (low == high)
         if verdict.rigid is None:
-            odds = confidence.log_odds(self.judge, measures, tuning.confidence.appearance)
-            score = odds.sigmoid()
+            score = self.odds(verdict).sigmoid()
             causes = {
                 Reason.ANGLE_LIMIT: self.charts.beyond(pose[..., 2:5], self.pipeline.tilts)
                 > -_HELD,

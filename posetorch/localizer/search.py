@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,6 +26,9 @@ from posetorch.localizer.refine.sight import Sight
 from posetorch.localizer.scene import Scene, lens_atlas
 from posetorch.localizer.tuning import Schedule
 from posetorch.localizer.windows import Form, Window
+
+if TYPE_CHECKING:
+    from posetorch.localizer.backbone.guide import Guide
 
 T = TypeVar("T")
 _BATCH_BYTES = {True: windows.WINDOW_BYTES, False: 2**32}  # On a CPU, and elsewhere.
@@ -79,6 +82,7 @@ class Search:
         starts: As `Localizer` takes it.
         graphs: Given these, the pipeline runs compiled.
         covering: Whether findings tell which cells they cover.
+        guide: A backbone, which proposes poses first and has a say in every verdict.
     """
 
     outcome: Outcome
@@ -90,6 +94,7 @@ class Search:
     graphs: Graphs | None
     covering: bool = False
     shared: Shared | None = None
+    guide: "Guide | None" = None
 
     @property
     def pipeline(self) -> Pipeline:
@@ -119,13 +124,17 @@ class Search:
 
     def findings(self, boxes: Tensor | None = None) -> list[Finding]:
         """All that a search for one instance comes to in each frame, or in its box."""
-        rows, found = list(range(len(self.frames))), []
+        found = self.guided(1, boxes)
         for scales in self.bands() if boxes is None else [self.scales]:
+            sure = {w.frame for finding in found for w in self._sure(finding)}
+            rows = [row for row in range(len(self.frames)) if row not in sure]
             for some in self.windows(rows, scales, boxes):
                 found += self._settle(self.observe(some), some)
-            sure = {w.frame for finding in found for w in self._sure(finding)}
-            rows = [row for row in rows if row not in sure]
         return found
+
+    def guided(self, count: int | None, boxes: Tensor | None = None) -> list[Finding]:
+        """What comes of the `guide`'s poses for `count` instances in each frame."""
+        return self.guide.findings(self, count, boxes) if self.guide else []
 
     def refined(self, rows: Sequence[int], starts: Tensor, schedule: Schedule) -> list[Finding]:
         """What comes of the pivot's poses `starts` (m, 6), in those `rows` of the frames."""
@@ -266,6 +275,8 @@ class Search:
             pose = verdict.hypotheses.pose
             moved = verdict.hypotheses.at(pose + _shifts(some, pose)[:, None])
             verdict = verdict._replace(hypotheses=moved)
+        if self.guide is not None:
+            verdict = self.guide.judged(self, some, verdict)
         return Finding(some, self.outcome.scored(verdict, self.limits, self.camera), alphas)
 
     def _sure(self, finding: Finding) -> list[Window]:

@@ -11,6 +11,7 @@ from posetorch.core import constants
 from posetorch.core.records import Record
 from posetorch.features.channels import Color, Gray
 from posetorch.geometry.camera import Camera
+from posetorch.localizer.backbone.bank import Bank
 from posetorch.localizer.features.planes import Extractor
 from posetorch.localizer.hypotheses import Hypotheses
 from posetorch.localizer.model.charts import Charts
@@ -41,6 +42,7 @@ class Part(Record, kind="localizer.part"):
         templates: For the correlation, if that proposes the poses.
         shape: Its geometry, if the views were of a mesh.
         reach: If it was taught from the mesh and a camera alone.
+        bank: If it was taught with a backbone.
     """
 
     extractor: Extractor
@@ -52,6 +54,7 @@ class Part(Record, kind="localizer.part"):
     tuning: Tuning = field(default_factory=Tuning)
     shape: Shape | None = None
     reach: Reach | None = None
+    bank: Bank | None = None
 
     def seen_with(self, depth: bool, color: bool) -> "Part":
         """The same part for frames that may lack depth or colour, and do not pay for them."""
