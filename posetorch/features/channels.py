@@ -1,21 +1,33 @@
 """Channels: the kinds of appearance that an estimator can model."""
 
+import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
 
 from posetorch.core import constants
-from posetorch.core.errors import InputError, choice, positive
+from posetorch.core.errors import InputError, choice, positive, whole
 from posetorch.core.records import Record
 from posetorch.data.frames import Frames
 from posetorch.data.views import Views
-from posetorch.features.filters import differences
+from posetorch.features.filters import differences, gaussian_blur
+
+# What `Learned` starts from: the logarithms of the colours, as brightness and two hues, all
+# with about the same noise.
+_OPPONENT = ((0.6, 0.6, 0.6), (0.7, -0.7, 0.0), (0.4, 0.4, -0.8))
+_BLACK = 0.1  # Added before the logarithm, to keep the noise of black in bounds.
+_FAINT = 0.02  # A difference of those that is just above a camera's noise.
 
 
 class Channel(Record):
     """Turns images and depth into planes of features. Subclasses define `__call__`.
+
+    One that is also a `torch.nn.Module` may define `forward` instead. Its weights are then part
+    of the model that uses it.
 
     Attributes:
         needs_depth: Whether the planes come from depth.
@@ -23,12 +35,15 @@ class Channel(Record):
         linear: Whether shrinking the input first gives the same planes.
         spin: For a pair of planes that is a direction, how many times it turns
             when the image turns once.
+        noise: The least standard deviation that a localiser assumes of them; by default a
+            quarter of their usual size. Stating it lets training change how much they count.
     """
 
     needs_depth = False
     intensity = False
     linear = False
     spin = 0
+    noise: float | None = None
 
     def __call__(self, images: Tensor, depth: Tensor | None) -> Tensor:
         """Planes (n, c, H, W), NaN where unknown.
@@ -37,6 +52,8 @@ class Channel(Record):
             images: (n, 1 or 3, H, W) float, from 0 to 1.
             depth: (n, H, W), NaN where it was not measured.
         """
+        if isinstance(self, nn.Module):
+            return nn.Module.__call__(self, images, depth)
         raise NotImplementedError
 
     def __repr__(self) -> str:
@@ -101,7 +118,54 @@ class Edges(Channel, kind="channel.edges"):
         return direction / strength
 
 
-BY_NAME = {"gray": Gray, "color": Color, "depth": Depth, "edges": Edges}
+class Learned(Channel, nn.Module, kind="channel.learned"):
+    """A small network, for `posetorch.learning.ChannelModule` to train.
+
+    Two hidden layers map each pixel's colour, the strength of its edges and its contrast with
+    its surroundings to planes. None of these has a direction, so the planes turn with the image.
+
+    Args:
+        planes: How many it gives.
+        width: Of each hidden layer.
+        seed: Of the first weights.
+    """
+
+    noise = 0.04
+
+    def __init__(self, planes: int = 3, width: int = 16, seed: int = 0) -> None:
+        nn.Module.__init__(self)
+        self.planes, self.width = whole("planes", planes, 1, 64), whole("width", width, 1, 1024)
+        self.seed = whole("seed", seed, 0, 2**32)
+        random, sizes = torch.Generator().manual_seed(seed), (12, width, width, planes)
+        self.weights = nn.ParameterList(
+            torch.randn(after, before, generator=random) / before**0.5
+            for before, after in pairwise(sizes)
+        )
+        self.biases = nn.ParameterList(torch.zeros(size, 1) for size in sizes[1:])
+
+    def forward(self, images: Tensor, depth: Tensor | None = None) -> Tensor:
+        logs = (images.expand(-1, 3, -1, -1).clamp_min(0) + _BLACK).log()
+        mixes = constants.like(logs, *_OPPONENT).expand(len(logs), 3, 3)
+        colors = (mixes @ logs.flatten(2)).view_as(logs)
+        dx, dy = differences(colors)
+        edges = (dx * dx + dy * dy + _FAINT**2).log() / 2 - math.log(_FAINT)
+        contrasts = [
+            functional.softsign((colors - gaussian_blur(colors, s)) / _FAINT) for s in (1, 3)
+        ]
+        values = torch.cat([colors, edges, *contrasts], dim=1).flatten(2)
+        for weight, bias in zip(self.weights, self.biases, strict=True):
+            values = bias.baddbmm(weight.expand(len(values), -1, -1), values)
+            values = functional.softsign(values)
+        return values.unflatten(2, images.shape[2:])
+
+
+BY_NAME = {"gray": Gray, "color": Color, "depth": Depth, "edges": Edges, "learned": Learned}
+
+
+def planes_of(channel: Channel, images: Tensor, depth: Tensor | None) -> Tensor:
+    """What `channel` gives, in the images' dtype even if its weights have another."""
+    like = next(channel.parameters(), images) if isinstance(channel, nn.Module) else images
+    return channel(images.to(like), None if depth is None else depth.to(like)).to(images)
 
 
 def parse_channels(channels: Any) -> list[Channel] | None:
@@ -114,7 +178,7 @@ def parse_channels(channels: Any) -> list[Channel] | None:
     parsed = [
         c if isinstance(c, Channel) else BY_NAME[choice("channels", c, BY_NAME)]() for c in listed
     ]
-    if len(set(map(repr, parsed))) < len(parsed):
+    if len(set(map(Channel.__repr__, parsed))) < len(parsed):
         raise InputError(f"channels: one is listed twice in {channels!r}")
     return parsed
 
