@@ -24,10 +24,11 @@ from posetorch.metrics import pose_errors
 
 WEIGHTS = Path(pt.__file__).parent / "localizer" / "confidence.json"
 TERMS = {
-    "appearance": "bias agreement closeness",
+    "appearance": "bias agreement closeness fit",
     "mesh": "bias closeness fit detail area size outline_peak outline_contrast outline_gaps"
     " outline_clutter outline_regions crease_peak shown depth_known depth_agrees depth_through"
-    " depth_hidden depth_steps depth_runs_on painted unlike",
+    " depth_hidden depth_steps depth_runs_on painted unlike outline_misses"
+    " depth_misses depth_absent",
 }
 FITTED, UNSEEN = range(100, 114), range(200, 207)
 FRAMES, DISTANCE = 36, (380, 900)
@@ -68,6 +69,8 @@ def tabletop_frames(seed, work):
         own = 1000 * seed + index
         real = mesh if painted else tabletop.repainted(mesh, own, draw.random() < 0.2)
         kind = draw.choices(["present", "absent", "mirrored", "stretched"], [14, 4, 1, 1])[0]
+        if kind == "mirrored" and is_achiral(model):
+            continue
         real = {
             "absent": generated_mesh(own),
             "mirrored": tabletop.mirrored(real),
@@ -86,8 +89,6 @@ def tabletop_frames(seed, work):
         )
         image, depth = tabletop.photograph(meshes, transforms, conditions, own)
         truths = transforms[:1] if kind == "present" else transforms[:0]
-        if kind == "mirrored" and is_achiral(model):
-            continue
 
         def right(poses, truths=truths):
             return is_right(model, poses.matrix, truths, model.symmetries, tabletop.CAMERA)
@@ -103,14 +104,15 @@ def is_achiral(model):
 
 def photo_frames(seed):
     """A part that is taught from views alone, hidden in part, absent or mirrored."""
-    part, other = VariedPart.of(seed), VariedPart.of(seed + 5)
+    part, other, alike = (VariedPart.of(seed + step) for step in (0, 2, 5))
     model, frames = pt.Localizer().fit(part.train(8)), []
     there = part.test(3, cluttered=True)
     covers = scenes.clutter(len(there), (256, 256), seed + 1)
     flipped = parts.sequence(tabletop.mirrored(part.mesh), 3, 2, seed=seed, background=covers[:4])
     sets = [(part.test(2), True), (there, True), (other.test(3, cluttered=True), False)]
     sets += [(scenes.occluded(there, covers, share, seed), True) for share in (0.3, 0.55)]
-    for views, present in sets + [(flipped, False)] * (part.symmetry is None):
+    sets += [(alike.test(2, cluttered=True)[:2], False)]
+    for views, present in sets + [(flipped[:2], False)] * (part.symmetry is None):
         for row in range(len(views)):
 
             def right(poses, truth=views.poses[row], present=present):

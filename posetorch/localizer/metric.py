@@ -67,7 +67,7 @@ def meshed(
 
 
 def _flipped(pose: Rigid, flips: Tensor) -> Rigid:
-    """(n, k x 4) the poses with nearly the same outline.
+    """(n, k x F) the poses with nearly the same outline.
 
     The part's reflection is undone by one along the line of sight, which no outline shows.
     """

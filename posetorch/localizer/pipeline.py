@@ -301,6 +301,9 @@ class Pipeline:
         ends = constants.constant(hypotheses.pose, _ends, self.tilts, _ANY_SCALE)
         within = hypotheses.pose.clamp(*ends[hypotheses.chart].unbind(dim=-2))
         judge, match = self.judges[-1], self.likelihoods[-1].lay(scene, hypotheses.at(within))
+        if self.part.extractor.senses:  # The mesh judges depth, without the noise of its slopes.
+            shown = constants.like(within, *((not plane.sensed,) for plane in judge.planes)) > 0
+            match = match._replace(around=match.around._replace(seen=match.around.seen & shown))
         measures = confidence.measures(judge, match, judge(match), scene)
         return hypotheses._replace(valid=self._valid(limits, hypotheses)), measures
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 from posetorch.core.records import Record
 from posetorch.geometry import perspective, rotations
 from posetorch.localizer.model.surface import MeshEdges, evenly, scattered, simplified
-from posetorch.localizer.model.symmetries import find_symmetries
+from posetorch.localizer.model.symmetries import find_symmetries, near_symmetries
 from posetorch.render.mesh import Mesh
 from posetorch.render.raster import rasterize
 
@@ -24,6 +24,7 @@ _SIDE = 128  # Pixels of the depth maps that tell what is seen.
 _RUN = 16  # The most of those pixels that are followed across an edge.
 _SLACK = 1.5  # Pixels by which a point that is seen may lie behind the depth map.
 _GRAZING = 0.25  # The cosine under which a sensor measures a surface badly.
+_FLIPS = 4  # A body of revolution with a handle has three quarter turns, and one upside down.
 _CHUNK = 2**21  # Faces and pixels that are drawn at once.
 
 
@@ -35,8 +36,8 @@ class Shape(Record, kind="localizer.shape"):
         mesh: In the file's own frame, with at most `MOST_FACES`.
         to_mesh: (4, 4) from the points' frame to the mesh's.
         symmetries: (S, 4, 4) in the points' frame.
-        flips: (4, 4, 4) likewise: half turns about its principal axes, and a reflection in the
-            plane that it is flattest along.
+        flips: (F, 4, 4) likewise: its near symmetries, and last a reflection in the plane that
+            it is flattest along.
         radius: In mm.
         directions: (V, 3) from each view's eye to the pivot.
         edges: (V, E, 6) points on the outline and on creases, and their tangents. A tangent's
@@ -81,11 +82,12 @@ def make_shape(mesh: Mesh, up: str, pivot: Tensor, distance: float | None) -> Sh
         views = _Views.of(drawn, some, away, focal)
         tables.append((*_edge_points(views, edges, solid.closed), _surface_points(views, surface)))
     points, runs, facing = map(torch.cat, zip(*tables, strict=True))
+    symmetries = find_symmetries(solid)
     return Shape(
         kept,
         perspective.transform(upright.T, pivot @ upright),
-        find_symmetries(solid),
-        _flips(surface[:, :3]),
+        symmetries,
+        _flips(surface, symmetries),
         radius,
         turns[:, 2],
         points,
@@ -96,12 +98,12 @@ def make_shape(mesh: Mesh, up: str, pivot: Tensor, distance: float | None) -> Sh
     )
 
 
-def _flips(points: Tensor) -> Tensor:
-    axes = torch.linalg.eigh(points.T.cov()).eigenvectors
-    middle = axes @ sum((points @ axes).aminmax(dim=0)) / 2
-    signs = torch.cat([2 * torch.eye(3) - 1, torch.tensor([[-1.0, 1, 1]])])
-    turns = axes * signs[:, None] @ axes.T
-    return perspective.transform(turns, middle - turns @ middle)
+def _flips(surface: Tensor, symmetries: Tensor) -> Tensor:
+    points = surface[:, :3]
+    flattest = torch.linalg.eigh(points.T.cov()).eigenvectors[:, 0]
+    mirror = torch.eye(3) - 2 * flattest.outer(flattest)
+    reflection = perspective.transform(mirror, flattest * torch.add(*(points @ flattest).aminmax()))
+    return torch.cat([near_symmetries(surface, symmetries, _FLIPS), reflection[None]])
 
 
 class _Views(NamedTuple):

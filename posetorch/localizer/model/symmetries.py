@@ -1,5 +1,6 @@
 """Finding the rotations that leave a mesh looking the same."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -18,6 +19,9 @@ _STEPS = 180  # Turns that stand for a body of revolution.
 _ANY_TURNS = (37.0, 101.0, 163.0)  # Degrees that are near no simple fraction of a turn.
 _MOST_IMAGES = 400  # Of each anchor.
 _DISTINCT = 5.0  # Degrees between two symmetries.
+_UNLIKE = 30.0  # Degrees between two near symmetries; nearer ones would refine to one pose.
+_ICP_PROBES, _ICP_STEPS = 256, 10
+_ICP_DAMPING = 0.003  # Keeps a surface from sliding along itself.
 
 
 def find_symmetries(mesh: Mesh) -> Tensor:
@@ -32,6 +36,41 @@ def find_symmetries(mesh: Mesh) -> Tensor:
     if turns is None:
         turns = _discrete(points, reach, holds)
     return perspective.transform(turns, centre - turns @ centre).float()
+
+
+def near_symmetries(surface: Tensor, symmetries: Tensor, count: int) -> Tensor:
+    """(count, 4, 4) the motions that keep most of a `surface` (P, 6) in place, but not all.
+
+    They give the poses that are easily taken for each other: a mug turned about its axis, or a
+    plate turned over. Each starts as a turn of a cube on the principal axes, and ends by ICP.
+    """
+    from scipy.spatial import KDTree
+    from scipy.spatial.transform import Rotation
+
+    points, normals = surface.double().split(3, dim=1)
+    axes, tree = torch.linalg.eigh(points.T.cov()).eigenvectors, KDTree(points.numpy())
+    middle = axes @ torch.add(*(points @ axes).aminmax(dim=0)) / 2
+    turns = axes @ torch.from_numpy(Rotation.create_group("O").as_matrix()) @ axes.T
+    shifts, radius = middle - turns @ middle, float((points - middle).norm(dim=1).max())
+    probes = points[:: len(points) // _ICP_PROBES]
+    damping = torch.tensor([radius**2] * 3 + [1.0] * 3).diag() * (len(probes) * _ICP_DAMPING)
+    for reach in torch.logspace(-0.7, math.log10(2 * _TOLERANCE), _ICP_STEPS) * radius:
+        moved = probes @ turns.mT + shifts[:, None]
+        away, nearest = map(torch.from_numpy, tree.query(moved.numpy()))
+        gaps = ((points[nearest] - moved) * normals[nearest]).sum(dim=2, keepdim=True)
+        weights = (1 + gaps.square() / reach**2 + (away[..., None] / (3 * reach)) ** 2) ** -2
+        slopes = torch.cat([torch.linalg.cross(moved, normals[nearest]), normals[nearest]], dim=2)
+        weighted = (slopes * weights).mT
+        step = torch.linalg.solve(weighted @ slopes + damping, weighted @ gaps)[..., 0]
+        turn = rotations.from_vector(step[:, :3].rad2deg())
+        turns, shifts = turn @ turns, (turn @ shifts[..., None])[..., 0] + step[:, 3:]
+    motions = perspective.transform(turns, shifts).float()
+    taken, chosen = symmetries[:, :3, :3], []
+    for motion in motions[weights.sum(dim=(1, 2)).argsort(descending=True)]:
+        if rotations.geodesic(taken, motion[:3, :3]).min() > _UNLIKE:
+            taken = torch.cat([taken, motion[:3, :3] @ symmetries[:, :3, :3]])
+            chosen.append(motion)
+    return torch.stack([*chosen, torch.eye(4)][:count])
 
 
 def _centroid(mesh: Mesh) -> Tensor:

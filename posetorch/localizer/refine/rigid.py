@@ -55,9 +55,13 @@ def fit_to_mesh(
         step, curvature = _solved(rows, weights, _prior(shape, tuning, rows), held)
         turned = turned.add(step[..., :3], alpha=tuning.anchor)
         pose, offset = pose.moved(step), offset + functional.pad(step[..., 6:], (0, 1))
+    left = rows[..., 0] + (rows[..., 1:] @ step[..., None])[..., 0]
     view = shape.view(*pose)
     lines = outline.read_lines(shape, sight, pose, view, tuning.judged, tuning)
-    measures = outline.measures(lines, tuning)
+    measures, edges = outline.measures(lines, tuning), lines.shown.shape[2]
+    misses = left[..., :edges].square_().div_(tuning.tight**2).clamp_max_(1)
+    share = (misses * weights[..., :edges]).sum(dim=2) / (weights[..., :edges].sum(dim=2) + 1e-6)
+    measures["outline_misses"] = (share + tuning.least_share).log()
     if sight.depth is not None:
         ranges = surface.read_ranges(shape, sight, pose, view, offset)
         deviation = surface.tolerance(shape, pose, tuning.judged, tuning)

@@ -63,11 +63,18 @@ def measures(ranges: Ranges, lines: Lines, deviation: Tensor, tuning: Fitting) -
     known, outer = ranges.gaps.isfinite(), (lines.runs[..., 1] > 0) & lines.beyond.isfinite()
     count, edges = (mask.sum(dim=-1) + tuning.few for mask in (known, outer))
     step = lines.beyond / (tuning.agreeing * deviation)
+    share, misses = known.sum(dim=-1) / count, (1 - near).square() * known
+
+    def logged(values: Tensor) -> Tensor:
+        return share * (values.sum(dim=-1) / count + tuning.least_share).log()
+
     return {
-        "depth_known": known.sum(dim=-1) / count,
+        "depth_known": share,
+        "depth_misses": logged(misses),
+        "depth_absent": logged(misses * (ranges.excess > 0)),
         "depth_agrees": near.square().sum(dim=-1) / count,
-        "depth_through": ((1 - near).square() * (ranges.excess > 0)).sum(dim=-1) / count,
-        "depth_hidden": ((1 - near).square() * (ranges.excess < 0)).sum(dim=-1) / count,
+        "depth_through": (misses * (ranges.excess > 0)).sum(dim=-1) / count,
+        "depth_hidden": (misses * (ranges.excess < 0)).sum(dim=-1) / count,
         "depth_steps": (outer & (step > 2)).sum(dim=-1) / edges,
         "depth_runs_on": (outer & (step.abs() < 1)).sum(dim=-1) / edges,
     }
