@@ -15,6 +15,7 @@ from posetorch.core.errors import InputError, number, whole
 from posetorch.core.precision import full_precision
 from posetorch.data.frames import Frames, parse_boxes
 from posetorch.data.views import Views
+from posetorch.features.channels import Channel, parse_channels
 from posetorch.geometry.poses import Poses
 from posetorch.io.migration import migrated
 
@@ -43,6 +44,19 @@ class Estimator(nn.Module, records.Record):
         self.register_buffer("_anchor", torch.empty(0), persistent=False)
         self._classes: set[type] = set()
         self._adopt(None, {})
+
+    def use_channels(self, channels: Any) -> list[Channel] | None:
+        """Parse a `channels` argument. Those that are modules become submodules, in eval mode."""
+        parsed = parse_channels(channels)
+        for index, channel in enumerate(parsed or ()):
+            if isinstance(channel, nn.Module):
+                self.add_module(f"channel_{index}", channel.eval())
+        return parsed
+
+    @property
+    def weighted_channels(self) -> list[Any]:
+        """The channels that are modules. The state refers to these, and never to copies."""
+        return [child for child in self.children() if isinstance(child, Channel)]
 
     def plan(self, views: Views) -> Any:
         """Check the views and decide what `reduce` and `solve` must agree on."""
@@ -81,13 +95,15 @@ class Estimator(nn.Module, records.Record):
         if self._state is None:
             if not self.is_fitted:
                 raise InputError(f"this {type(self).__name__} is not fitted; call fit")
-            self._state = records.unpack(self._layout, self._buffers, self._classes)
+            shared = self.weighted_channels
+            self._state = records.unpack(self._layout, self._buffers, self._classes, shared)
         return self._state
 
     def remember(self, state: Any) -> None:
         """Make `state` the model's state."""
         tensors: dict[str, Tensor] = {}
-        self._adopt(records.pack(state, tensors, self._classes, "state"), tensors)
+        layout = records.pack(state, tensors, self._classes, "state", self.weighted_channels)
+        self._adopt(layout, tensors)
 
     def _adopt(self, layout: Any, tensors: dict[str, Tensor]) -> None:
         for name in [name for name in self._buffers if name.startswith("state")]:
@@ -231,7 +247,9 @@ class Estimator(nn.Module, records.Record):
 
     def described(self, tensors: dict[str, Tensor], prefix: str = "") -> dict[str, Any]:
         """The arguments and the state as JSON. What they hold is added to `tensors`."""
-        return {
+        weights = [channel.state_dict() for channel in self.weighted_channels]
+        packed = records.pack(weights, tensors, set(), f"{prefix}channels")
+        return ({"channels": packed} if weights else {}) | {
             "estimator": records.pack(self, tensors, set(), f"{prefix}model"),
             "state": records.pack(self.state, tensors, set(), f"{prefix}state"),
         }

@@ -24,6 +24,12 @@ def load(path: str | Path, classes: Sequence[type] = ()) -> Any:
 
     def model_of(section: Any) -> Any:
         model = unpack(section["estimator"], tensors, classes)
+        weights = unpack(section.get("channels", []), tensors, ())
+        try:
+            for channel, own in zip(model.weighted_channels, weights, strict=True):
+                channel.load_state_dict(own)
+        except (RuntimeError, ValueError) as error:
+            raise InputError(f"its weights do not fit the channels' classes ({error})") from error
         model.remember(unpack(section["state"], tensors, classes))
         return model
 

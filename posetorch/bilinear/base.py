@@ -16,7 +16,7 @@ from posetorch.core.records import Record
 from posetorch.data.frames import Frames
 from posetorch.data.views import Views
 from posetorch.estimator import Estimator, Features
-from posetorch.features.channels import channels_for, check_depth_kind, parse_channels
+from posetorch.features.channels import channels_for, check_depth_kind
 from posetorch.features.filters import blur_matrix
 from posetorch.features.projection import random_projection
 from posetorch.geometry.poses import ANGLES, LABELLED, Poses
@@ -128,7 +128,7 @@ class CropEstimator(Estimator):
         self.size = whole("size", size, 4, 256)
         self.blur = number("blur", blur, 0, self.size)
         self.normalize = bool(normalize)
-        self.channels = parse_channels(channels)
+        self.channels = self.use_channels(channels)
         self.factors = None
         if factors is not None:
             listed = [factors] if isinstance(factors, str) else factors

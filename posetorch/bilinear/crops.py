@@ -8,7 +8,7 @@ from torch import Tensor
 from posetorch.core.errors import InputError
 from posetorch.core.records import Record
 from posetorch.data.frames import Frames, to_float
-from posetorch.features.channels import Channel, check_frames, measured
+from posetorch.features.channels import Channel, check_frames, measured, planes_of
 from posetorch.features.filters import shrink
 
 
@@ -50,7 +50,7 @@ class Thumbnails(Record, kind="bilinear.thumbnails"):
         depth = None
         if frames.depth is not None and any(c.needs_depth for c in self.channels):
             depth = self._relative(frames.depth, side, dtype)
-        planes = [channel(images, depth) for channel in self.channels]
+        planes = [planes_of(channel, images, depth) for channel in self.channels]
         if side == self.size:
             return planes
         return [shrink(p.nan_to_num(), (self.size, self.size), dtype) for p in planes]

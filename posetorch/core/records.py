@@ -51,11 +51,20 @@ def fields(record: type) -> dict[str, Any]:
     return found
 
 
-def pack(value: Any, tensors: dict[str, Tensor], classes: set[type], path: str) -> Any:
-    """Describe `value` as JSON, adding what it holds to `tensors` and `classes`."""
+def pack(
+    value: Any,
+    tensors: dict[str, Tensor],
+    classes: set[type],
+    path: str,
+    shared: Sequence[Record] = (),
+) -> Any:
+    """Describe `value` as JSON, adding what it holds to `tensors` and `classes`.
+
+    A record with the class and arguments of one in `shared` is only referred to.
+    """
 
     def each(items: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
-        return {str(k): pack(v, tensors, classes, f"{path}/{k}") for k, v in items}
+        return {str(k): pack(v, tensors, classes, f"{path}/{k}", shared) for k, v in items}
 
     if isinstance(value, Tensor):
         tensors[path] = value
@@ -63,6 +72,9 @@ def pack(value: Any, tensors: dict[str, Tensor], classes: set[type], path: str) 
     if isinstance(value, Record):
         cls: type = type(value)
         classes.add(cls)
+        for index, own in enumerate(shared):
+            if type(own) is cls and repr(own.arguments()) == repr(value.arguments()):
+                return {"shared": index}
         given, defaults = value.arguments().items(), fields(cls)
         present = each((k, v) for k, v in given if v is not None or defaults[k] is not None)
         kind = next((kind for kind, own in KINDS.items() if own is cls), None)
@@ -85,7 +97,9 @@ def pack(value: Any, tensors: dict[str, Tensor], classes: set[type], path: str) 
     )
 
 
-def unpack(node: Any, tensors: Mapping[str, Any], classes: Iterable[type]) -> Any:
+def unpack(
+    node: Any, tensors: Mapping[str, Any], classes: Iterable[type], shared: Sequence[Record] = ()
+) -> Any:
     """Undo `pack`. Only our own records and those in `classes` are instantiated."""
     named = {cls.__name__: cls for cls in classes}
 
@@ -96,6 +110,8 @@ def unpack(node: Any, tensors: Mapping[str, Any], classes: Iterable[type]) -> An
             return node
         if "tensor" in node:
             return tensors[node["tensor"]]
+        if "shared" in node:
+            return shared[node["shared"]]
         if "tuple" in node:
             return tuple(build(node["tuple"]))
         if "pairs" in node:

@@ -18,13 +18,7 @@ from posetorch.core.graphs import Graphs
 from posetorch.data.frames import Frames
 from posetorch.data.views import Views
 from posetorch.estimator import Estimator, Features
-from posetorch.features.channels import (
-    Edges,
-    channels_for,
-    check_depth_kind,
-    check_frames,
-    parse_channels,
-)
+from posetorch.features.channels import Edges, channels_for, check_depth_kind, check_frames
 from posetorch.features.wavelets import check_wavelet
 from posetorch.geometry.camera import Camera
 from posetorch.geometry.poses import ANGLES, Poses, Reason
@@ -112,7 +106,7 @@ class Localizer(Estimator, kind="localizer"):
         seed: int = 0,
     ) -> None:
         super().__init__(min_score=min_score, seed=seed)
-        self.channels = parse_channels(channels)
+        self.channels = self.use_channels(channels)
         self.scales, self.rolls = scales, rolls
         self.radius = None if radius is None else positive("radius", radius)
         self.taps = taps
@@ -541,6 +535,8 @@ class Localizer(Estimator, kind="localizer"):
 
     def _in_dtype(self, dtype: torch.dtype, views: Views) -> Self:
         """This model, or a float64 copy if `dtype` or the images are float64."""
+        if self.weighted_channels:  # A copy would take their gradients.
+            return self
         first = next(views.batches(range(1))).images
         if self.dtype == torch.float64 or torch.float64 not in (dtype, first.dtype):
             return self

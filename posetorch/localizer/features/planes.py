@@ -124,7 +124,8 @@ class Extractor(Record):
         if channel.intensity:
             return [BRIGHTNESS if rendered else BRIGHTNESS.finer(2)] * count
         spread = float(sample[sample != 0].square().mean().nan_to_num(1).sqrt())
-        plane = Plane(spread * _OWN_NOISE, 1 / _OWN_NOISE, sensed=channel.needs_depth)
+        noise = channel.noise or spread * _OWN_NOISE
+        plane = Plane(noise, max(spread / noise, 1 / _OWN_NOISE), sensed=channel.needs_depth)
         spins = (channel.spin, -channel.spin) if channel.spin else (0,) * count
         return [replace(plane, spin=spin) for spin in spins]
 
