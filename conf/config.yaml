@@ -27,6 +27,14 @@ seed: 0 # The model's seed. The data has its own.
 resume: false # In a sweep, run only the jobs that have not succeeded.
 note: null # Text for the top of the report.
 published: [] # Figures to print beside a sweep's own; see conf/experiment.
+learn: # For channels with weights, such as those of channels=color_learned.
+  epochs: 6 # 0 keeps their weights as they are.
+  checkpoints: null # A folder to save each epoch in, and to go on from.
+  lr: 0.02
+  batch_size: 4
+  near: 4
+  wrong: 2
+  apart: light
 bop:
   jobs: null # How many jobs share the work: 8 with a launcher, and otherwise 1.
   job: 0 # Set for each of them.

@@ -35,7 +35,7 @@ _HOMES = {
     "load": "loading",
     "draw": "drawing",
 }
-_MODULES = ("bop", "datasets", "functional", "lightning", "render")
+_MODULES = ("bop", "datasets", "functional", "learning", "lightning", "render")
 __all__ = list(_HOMES)
 
 

@@ -109,7 +109,8 @@ def plan(cfg: DictConfig, launched: bool) -> int:
     for obj_id in benchmark.objects:
         limits.readable(mesh_file(models_of(benchmark.split), obj_id))
     if cfg.weights is None:
-        models.new_localizer(cfg, "bop")
+        if models.new_localizer(cfg, "bop").weighted_channels:
+            raise InputError("channels: bop does not train one that has weights; give weights=")
     else:
         benchmark.parts(device).together("bop")
     usual = _LAUNCHED_JOBS if launched else 1

@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-from hydra.core.hydra_config import HydraConfig
-from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from posetorch.app import console, data, guards, models, results
@@ -79,7 +77,7 @@ def run(cfg: DictConfig) -> None:
     check_options(cfg)
     if cfg.command == "bop":
         from posetorch.app.benchmark import run_job as command
-    elif HydraConfig.get().mode == RunMode.MULTIRUN:
+    elif models.in_sweep():
         from posetorch.app.sweeps import run_job as command
     elif cfg.resume:
         raise InputError("resume: applies to a sweep (-m)")

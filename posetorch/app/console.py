@@ -14,6 +14,7 @@ _LABELS = {
     "found_percent": "found (%)",
     "fit_seconds": "fit (s)",
     "seconds_per_image": "an image (s)",
+    "loss": "loss (nats)",
 }
 GRID_FLOOR = "_grid_floor"  # Ends the name of the least mean error that a grid allows.
 ERROR_HEADER = ("error", "mean", "median", "max", "within 5°")

@@ -16,6 +16,7 @@ from torch import Tensor
 from posetorch import bop
 from posetorch.app.cache import cached
 from posetorch.app.console import say
+from posetorch.app.models import learns
 from posetorch.bilinear.asymmetric import AsymmetricBilinear
 from posetorch.core.errors import InputError, choice, number, whole
 from posetorch.data.views import Views
@@ -169,6 +170,11 @@ class Data:
         data, started = plain(self.cfg.data), time.perf_counter()
         if self.cfg.depth.train != "sensor":
             raise InputError("depth: applies to views; choose what a localiser uses by channels=")
+        if learns(self.cfg, model):
+            raise InputError(
+                "learn: a channel is trained on views, so give data.path, or a mesh with one"
+                " data.distance; learn.epochs=0 keeps its weights as they are"
+            )
         model.to(self.device)
         if data["image"] is not None:
             model.teach_image(data["image"], **{key: data[key] for key in _IMAGE_OPTIONS})

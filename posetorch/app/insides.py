@@ -62,6 +62,7 @@ def _bilinear(model: CropEstimator, example: Views) -> dict[str, bytes]:
 
 @pictures.register
 @plots.literal
+@torch.no_grad()
 def _localizer(model: Localizer, example: Views) -> dict[str, bytes]:
     guess = model.predict(example)
     if not guess.column("found").item():

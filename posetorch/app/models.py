@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import InstantiationException
+from hydra.types import RunMode
 from hydra.utils import get_class, instantiate
 from omegaconf import DictConfig, OmegaConf
 
 import posetorch as pt
 from posetorch.app.peers import PEERS
 from posetorch.app.usage import SEARCH_OPTIONS
-from posetorch.core.errors import InputError, choice, number
+from posetorch.core.errors import InputError, choice, number, whole
 from posetorch.datasets.axle import GEOMETRY
 from posetorch.estimator import Estimator
 from posetorch.loading import load
@@ -35,6 +36,11 @@ def typed_options() -> dict[str, str]:
     """This job's overrides, as they were typed."""
     pairs = (word.partition("=") for word in HydraConfig.get().overrides.task)
     return {key.lstrip("+~"): value for key, _, value in pairs}
+
+
+def in_sweep() -> bool:
+    """Whether this is one of several jobs."""
+    return HydraConfig.get().mode == RunMode.MULTIRUN
 
 
 def _geometry(cfg: DictConfig) -> dict[str, Any]:
@@ -71,6 +77,15 @@ def new_localizer(cfg: DictConfig, user: str) -> Localizer:
     return model
 
 
+def learns(cfg: DictConfig, model: Estimator) -> bool:
+    """Whether the command trains channels of `model` by gradient descent."""
+    able = cfg.weights is None and any(p.requires_grad for p in model.parameters())
+    typed = [key for key in typed_options() if key.startswith("learn.")]
+    if typed and not able and not in_sweep():
+        raise InputError(f"{typed[0]}: no channel has weights; try channels=color_learned")
+    return able and whole("learn.epochs", cfg.learn.epochs, 0) > 0
+
+
 @dataclass
 class Parts:
     """Fitted models by name, of any kind, and the `files` that they came from."""
@@ -99,9 +114,9 @@ class Parts:
 
 def _weight_files(weights: str) -> list[Path]:
     """The files that `weights=` lists, or that are in the folders which it lists."""
-    whole = Path(weights).expanduser()
+    is_one = os.path.exists(Path(weights).expanduser())  # noqa: PTH110
     files = []
-    for name in [weights] if os.path.exists(whole) else weights.strip("[]").split(","):  # noqa: PTH110
+    for name in [weights] if is_one else weights.strip("[]").split(","):
         path = Path(name.strip().strip("'\"")).expanduser()
         inner = sorted(path.glob("[!.]*.safetensors")) if name.strip() else []
         if path.is_dir() and not inner:
@@ -131,7 +146,7 @@ def _change_search(cfg: DictConfig, model: Estimator) -> None:
 def saved_parts(cfg: DictConfig, device: torch.device) -> Parts:
     """The models in `cfg.weights`, each named after its file. Only their search can change."""
     for key in typed_options().keys() - set(SEARCH_OPTIONS):
-        if key.split(".")[0] in ("model", "channels", "seed"):
+        if key.split(".")[0] in ("model", "channels", "seed", "learn"):
             raise InputError(
                 f"{key}: applies when fitting; with weights= only {', '.join(SEARCH_OPTIONS)} do"
             )

@@ -85,6 +85,18 @@ def recalls(curves: Mapping[str, tuple[Tensor, Tensor]]) -> Figure:
 
 
 @literal
+def learning(columns: Mapping[str, Sequence[float]]) -> Figure:
+    """Each figure of a training over its column `epoch`."""
+    names = [name for name in columns if name != "epoch"]
+    figure, charts = panels(len(names))
+    for chart, name in zip(charts, names, strict=True):
+        chart.plot(columns["epoch"], columns[name], "o-", markersize=4)
+        chart.set(xlabel="epoch", ylabel=textwrap.fill(metric_label(name), 24))
+        chart.locator_params("x", integer=True)
+    return figure
+
+
+@literal
 def against_option(
     rows: Sequence[Row], option: str, others: Sequence[str], metrics: Sequence[str], joined: bool
 ) -> Figure:

@@ -89,6 +89,10 @@ def describe(result: Result) -> Section:
     if varying:
         caption = "Error against pose: a red cross was not found"
         charts[caption] = plots.against_pose(varying, main, errors[main], found)
+    if result.history:
+        charts["Learning: on the views held out of each epoch's fit"] = plots.learning(
+            result.learning
+        )
     pictures = insides.pictures(result.model, result.test[order[len(order) // 2]])
     if result.test.depth_kind == "neighbors":
         pictures |= insides.depth_maps(result.test)

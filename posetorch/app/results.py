@@ -28,6 +28,7 @@ class Result:
 
     Attributes:
         leads: False in DDP's other ranks, which have the same result and write nothing.
+        history: The figures of each epoch, if channels were trained.
     """
 
     cfg: DictConfig
@@ -37,6 +38,7 @@ class Result:
     metrics: dict[str, float]
     symmetries: Tensor | None
     leads: bool
+    history: list[dict[str, float]]
 
     @property
     def title(self) -> str:
@@ -46,6 +48,11 @@ class Result:
         source = given.path or given.mesh or builtin
         return f"{type(self.model).__name__} on {source}"
 
+    @property
+    def learning(self) -> dict[str, list[float]]:
+        """The `history` in columns."""
+        return {name: [epoch[name] for epoch in self.history] for name in self.history[0]}
+
     def write(self, folder: Path) -> None:
         """Write the figures, the predictions, the config and a newly fitted model."""
         figures = {n: None if math.isnan(v) else v for n, v in self.metrics.items()}
@@ -53,6 +60,8 @@ class Result:
         columns = {"image": self.test.names, **predictions.flat(self.poses)}
         write_table(folder / "predictions.csv", columns)
         write_text(folder / "config.yaml", config_text(self.cfg))
+        if self.history:
+            write_table(folder / "learning.csv", self.learning)
         if "average_recall" in self.metrics:
             seconds = self.metrics["seconds_per_image"]
             bop.write_results(folder / "bop_results.csv", self.poses, self.test, seconds)
@@ -108,4 +117,4 @@ def run_evaluation(cfg: DictConfig, **sharing: Any) -> Result:
         metrics |= _grid_floors(poses, train.poses, test.poses)
     if poses.matrix is not None and (folder := source.bop_models(test)):
         metrics |= bop.score(poses, test, folder)
-    return Result(cfg, model.cpu(), test, poses, metrics, same, session.leads)
+    return Result(cfg, model.cpu(), test, poses, metrics, same, session.leads, session.history)

@@ -87,6 +87,8 @@ def _log(cfg: DictConfig, folder: Path, result: Result | None, section: Section 
     run, exit_code = _start(cfg, folder, mode), 1
     try:
         if result is not None and section is not None:
+            for epoch in result.history:
+                run.log({f"learn/{name}": value for name, value in epoch.items()})
             run.log(_contents(result, section))
             weights = cfg.weights or folder / "model.safetensors"
             run.log_artifact(str(weights), f"model-{run.id}", "model")

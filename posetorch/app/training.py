@@ -7,20 +7,25 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 import torch
 from omegaconf import DictConfig
 from pytorch_lightning import Trainer
-from pytorch_lightning.callbacks import TQDMProgressBar
+from pytorch_lightning.callbacks import ModelCheckpoint, TQDMProgressBar
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
+from posetorch.app import cache, guards, models, provenance
 from posetorch.app.data import plain
 from posetorch.core.errors import InputError
 from posetorch.data.views import Views
 from posetorch.estimator import Estimator
 from posetorch.geometry.poses import Poses
+from posetorch.learning import ChannelModule
 from posetorch.lightning import EstimatorModule, ViewsDataModule
+from posetorch.localizer.estimator import Localizer
 
 _PRECISIONS = ("32", "32-true", "64", "64-true")
 
@@ -35,11 +40,35 @@ def _quietly() -> Iterator[None]:
         yield
 
 
+def _checkpoints(cfg: DictConfig) -> Path | None:
+    """A folder that only runs with the same settings and input files share."""
+    if (root := cfg.learn.checkpoints) is None:
+        if not models.in_sweep():
+            return None
+        root = Path(cfg.out, cache.FOLDER)
+    guards.check_writable("learn.checkpoints", root := Path(root).expanduser())
+    given = plain(cfg)
+    settings = [given[name] for name in ("model", "data", "depth", "command")]
+    settings += [_learning_options(cfg), provenance.fingerprints(cfg)]
+    return root / provenance.digest(settings)
+
+
+def _learning_options(cfg: DictConfig) -> dict[str, Any]:
+    return {n: v for n, v in plain(cfg.learn).items() if n not in ("epochs", "checkpoints")}
+
+
 class Session:
-    """One `Trainer` around one estimator."""
+    """One `Trainer` around one estimator.
+
+    Attributes:
+        history: As `ChannelModule` has it, if channels were trained.
+    """
 
     def __init__(self, model: Estimator, cfg: DictConfig, device: torch.device) -> None:
         self.module, self.device = EstimatorModule(model), device
+        self.cfg, self.learns = cfg, models.learns(cfg, model)
+        self.history: list[dict[str, float]] = []
+        self.checkpoints = _checkpoints(cfg) if self.learns else None
         options = plain(cfg.trainer)
         if str(precision := options.get("precision", 32)) not in _PRECISIONS:
             raise InputError(
@@ -50,16 +79,20 @@ class Session:
             # A lone job of a SLURM sweep is not one rank of a larger job.
             options["plugins"] = [LightningEnvironment()]
         watched = sys.stderr.isatty()
+        callbacks: list[Any] = [TQDMProgressBar()] if watched else []
+        if self.checkpoints is not None:
+            every: dict[str, Any] = {"save_top_k": -1, "enable_version_counter": False}
+            callbacks.append(ModelCheckpoint(self.checkpoints, "{epoch}", **every))
         try:
             with _quietly():
                 self.trainer = Trainer(
                     accelerator=device.type,
-                    max_epochs=1,
+                    max_epochs=cfg.learn.epochs if self.learns else 1,
                     logger=False,
-                    enable_checkpointing=False,
+                    enable_checkpointing=self.checkpoints is not None,
                     enable_model_summary=False,
                     enable_progress_bar=watched,
-                    callbacks=[TQDMProgressBar()] if watched else [],
+                    callbacks=callbacks,
                     **options,
                 )
         except (MisconfigurationException, TypeError, ValueError) as error:
@@ -88,9 +121,25 @@ class Session:
         every_row.labels.pop("split", None)
         return ViewsDataModule(every_row, 64 if self.device.type == "cpu" else 512)
 
+    def _learn(self, views: Views) -> None:
+        if not isinstance(model := self.module.estimator.to(self.device), Localizer):
+            raise InputError(
+                "learn: only model=localizer trains a channel; learn.epochs=0 keeps its weights"
+            )
+        module, last = ChannelModule(model, views, **_learning_options(self.cfg)), None
+        if self.checkpoints is not None:
+            files = (self.checkpoints / f"epoch={n}.ckpt" for n in range(self.cfg.learn.epochs))
+            *_, last = None, *filter(Path.exists, files)
+        with self._running():
+            self.trainer.fit(module, ckpt_path=last, weights_only=True)
+        self.history = module.history
+
     def fit(self, views: Views) -> float:
         """Fit on all of `views`, and return the seconds that it took."""
         started, data = time.perf_counter(), self._data(views)
+        if self.learns:
+            self._learn(data.views)
+            return time.perf_counter() - started
         self.module.to(self.device).plan(data.views)  # Fail before DDP starts.
         planning = time.perf_counter() - started
         with self._running():

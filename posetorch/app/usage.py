@@ -17,7 +17,7 @@ class Command:
 
 
 PATH_OPTIONS = frozenset(
-    "out weights input overlays mesh camera camera_to_robot root"  # noqa: SIM905
+    "out weights input overlays mesh camera camera_to_robot root learn.checkpoints"  # noqa: SIM905
     " data.path data.pattern data.mesh data.image data.mask".split()
 )
 # What may be changed in a model that is already fitted.
@@ -40,6 +40,7 @@ APPLIES_TO = {
     "experiment": ("eval",),
     "logger": ("eval", "demo"),
     "trainer": ("fit", "eval"),
+    "learn": ("fit", "eval"),
     "mesh": ("render",),
     "depth": ("fit", "eval", "bop"),
     "model": (*_LOCATING, "fit", "eval", "bop"),
@@ -75,7 +76,9 @@ _MODELS = """\
                            localizer_paper, grasp_paper; the peers kernel_ridge, nearest_view,
                            linemod.
   model.X=VALUE            The constructor's argument X.
-  channels=NAME            gray, color, gray_depth, color_depth, ...
+  channels=NAME            gray, color, gray_depth, color_depth, color_learned, ...
+  learn.epochs=6           How long to train a channel that has weights.
+  learn.checkpoints=FOLDER Save each epoch there. The same command then goes on from the last.
   device=auto|cpu|cuda"""
 
 _INPUTS = """\

@@ -1,0 +1,5 @@
+# @package model
+channels:
+  - color
+  - _target_: posetorch.features.channels.Learned
+    seed: ${seed}
