@@ -28,10 +28,15 @@ TERMS = {
     "mesh": "bias closeness fit detail area size outline_peak outline_contrast outline_gaps"
     " outline_clutter outline_regions crease_peak shown depth_known depth_agrees depth_through"
     " depth_hidden depth_steps depth_runs_on painted unlike outline_misses"
-    " depth_misses depth_absent",
+    " depth_misses depth_absent key_gaps key_regions",
 }
 FITTED, UNSEEN = range(100, 114), range(200, 207)
-FRAMES, DISTANCE = 36, (380, 900)
+FRAMES, DISTANCE = 30, (380, 900)
+# Parts are 10 to 110 pixels in radius through these.
+CAMERAS = [
+    pt.Camera([[f, 0, w / 2], [0, f, 3 * w / 8], [0, 0, 1]], size=(w, 3 * w // 4))
+    for f, w in ((400, 320), (400, 320), (140, 160), (230, 200), (750, 480))
+]
 RIDGE = 0.003  # On the weights of terms with a deviation of 1, for each frame.
 
 
@@ -68,7 +73,7 @@ def tabletop_frames(seed, work):
     for index in range(FRAMES):
         own = 1000 * seed + index
         real = mesh if painted else tabletop.repainted(mesh, own, draw.random() < 0.2)
-        kind = draw.choices(["present", "absent", "mirrored", "stretched"], [14, 4, 1, 1])[0]
+        kind = draw.choices(["present", "absent", "mirrored", "stretched"], [17, 3, 1, 1])[0]
         if kind == "mirrored" and is_achiral(model):
             continue
         real = {
@@ -78,22 +83,24 @@ def tabletop_frames(seed, work):
         }.get(kind, real)
         others = [tabletop.repainted(generated_mesh(own + 37 * i), own + i) for i in (1, 2, 3)]
         meshes = [real, *others[: draw.randint(0, 3)]]
-        transforms = tabletop.random_transforms(len(meshes), (420, 800), own)
+        camera = CAMERAS[index % len(CAMERAS)]
+        transforms = tabletop.random_transforms(len(meshes), (420, 800), own, camera)
         conditions = tabletop.Conditions(
+            camera=camera,
             clutter=draw.choice([0.05, 0.3, 1, 1]),
-            shine=draw.uniform(0, 0.6),
+            shine=draw.uniform(0, 0.8),
             shadow=draw.uniform(0, 0.5),
-            blur=draw.choice([0, 0.6, 0.6, 1, 2]),
+            blur=draw.choice([0, 0.6, 0.6, 1, camera.focal / 200]),
             noise=(draw.uniform(0.004, 0.03), draw.uniform(0.3, 2.5)),
             holes=draw.choice([0, 0.05, 0.3]),
         )
         image, depth = tabletop.photograph(meshes, transforms, conditions, own)
         truths = transforms[:1] if kind == "present" else transforms[:0]
 
-        def right(poses, truths=truths):
-            return is_right(model, poses.matrix, truths, model.symmetries, tabletop.CAMERA)
+        def right(poses, truths=truths, camera=camera):
+            return is_right(model, poses.matrix, truths, model.symmetries, camera)
 
-        frames.append(rows_of(model, image, depth if index % 2 else None, tabletop.CAMERA, right))
+        frames.append(rows_of(model, image, depth if index % 2 else None, camera, right))
     return frames
 
 

@@ -1,5 +1,7 @@
 """Displacement and depth from neighbouring views, on motions that are known exactly."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
@@ -89,3 +91,14 @@ def test_bands_of_rows_give_what_the_whole_image_does(along, monkeypatch):
     whole = functional.displacement(*pair)
     monkeypatch.setattr("posetorch.features.filters._BAND", 1)
     torch.testing.assert_close(functional.displacement(*pair), whole)
+
+
+def test_leaving_out_a_plain_background_keeps_the_depth(sequence, monkeypatch):
+    views, spy = sequence[:2], Mock(wraps=functional.weighted_depth)
+    monkeypatch.setattr("posetorch.datasets.neighbors.weighted_depth", spy)
+    cropped = pt.depth_from_neighbors(views, 1).depth
+    monkeypatch.setattr("posetorch.datasets.neighbors._PLAIN", -1)
+    whole = pt.depth_from_neighbors(views, 1).depth
+    small, large = (call.args[0].numel() for call in spy.call_args_list)
+    assert small < large / 2
+    assert (cropped - whole)[views.masks].abs().mean() < whole[views.masks].abs().mean() / 10

@@ -15,6 +15,7 @@ from posetorch.localizer.refine.sight import Rigid, Sight
 from posetorch.localizer.scene import Scene
 from posetorch.localizer.tuning import Schedule
 
+_FAR = 100.0  # Radii.
 _INHERITED = ("fit", "detail", "area")  # From the leader, where nothing was taught.
 
 
@@ -91,6 +92,10 @@ def _fitted(
 ) -> Verdict:
     part, tuning = pipeline.part, pipeline.part.tuning
     assert part.shape is not None
+    # A blank frame leaves hypotheses that are NaN, which must not be used as indices.
+    valid = valid & start.point.isfinite().all(dim=2) & start.rotation.isfinite().all(dim=(2, 3))
+    far = _FAR * part.shape.radius
+    start = Rigid(start.rotation.nan_to_num(), start.point.nan_to_num(far, far, far))
     rounds = tuning.fitting.rounds[-schedule.rounds :]
     rigid, information, measures = fit_to_mesh(part.shape, sight, start, rounds, tuning.fitting)
     pose = part.placement.apparent(*rigid, sight.camera)

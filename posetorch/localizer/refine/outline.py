@@ -20,6 +20,7 @@ _REACH = 8  # Steps each way at which an edge may be.
 _ASIDE = 0.6  # Steps from the normal to each of two rails, whose difference shows the direction.
 _BINS = (12, 5, 5)  # Of brightness and two hues.
 _OPPONENT = ((1 / 3, 1 / 3, 1 / 3), (0.5, -0.5, 0.0), (0.25, 0.25, -0.5))
+_DAMPING = 1e-4  # Of a normal matrix, which is singular for a body of revolution.
 _REGION = 4  # Steps each way over which colours speak for an edge.
 
 
@@ -90,7 +91,7 @@ def read_lines(
     across = colors.diff().square_().mean(dim=1)
     along = (aside[..., 1:] + aside[..., :-1]).square_().mean(dim=1)
     strength = across * (across / (across + along + 1e-12)).square_()
-    runs = (shape.runs[view] * (zoom * shape.run_unit / step)[..., None]).clamp_max(_REACH + 1)
+    runs = (shape.runs[view] * (zoom * shape.run_unit / step)[..., None]).clamp(0, _REACH + 1)
     runs = runs.ceil().long()
     sides = constants.constant(grid, _sides)[runs[..., 0] * (_REACH + 2) + runs[..., 1]]
     part = _belonging(colors, sides * shown[..., None], tuning)
@@ -162,7 +163,14 @@ def measures(lines: Lines, tuning: Fitting) -> dict[str, Tensor]:
     def mean(values: Tensor, weights: Tensor, prior: float = 1.0) -> Tensor:
         return (values * weights).sum(dim=-1) / (weights.sum(dim=-1) + prior)
 
+    # A few points, such as a rod's tip, are all that fixes some of a pose's numbers.
+    rows = slopes(lines.arms, lines.gradients) * outer[..., None]
+    normal = rows.mT @ rows
+    normal = normal + (normal.diagonal(dim1=2, dim2=3) * _DAMPING + 1e-9).diag_embed()
+    key = (rows.mT * torch.linalg.solve_ex(normal, rows.mT).result).sum(dim=2).square()
     return {
+        "key_gaps": mean((contrast + 0.1).log(), key, 1e-9),
+        "key_regions": mean(region, key, 1e-9),
         "outline_peak": mean(peak, outer),
         "outline_contrast": mean(contrast, outer),
         "outline_gaps": mean((contrast + 0.1).log(), outer),
