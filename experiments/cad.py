@@ -1,6 +1,6 @@
 """From a CAD file and a camera alone: the localiser on real frames, and on troublesome ones.
 
-python experiments/cad.py WORK --data FOLDER [ycbv video lmo piles troubles blur generated]
+python experiments/cad.py WORK --data FOLDER [ycbv video lmo together piles troubles blur generated]
 
 FOLDER has those sets in BOP's layout. WORK keeps the models between runs.
 """
@@ -24,6 +24,7 @@ from posetorch.features import filters
 from posetorch.geometry import rotations
 
 STEPS = torch.arange(1, 11)  # BOP's thresholds, in 5% of the diameter and in 5 pixels.
+MIN_SCORE = pt.Localizer().min_score
 TROUBLES = ("blue", "printed", "further", "near", "thin", "two_sided")
 
 
@@ -49,24 +50,32 @@ def targets(folder, obj, work, depth, alter=None):
             yield model, pose, truths[obj], camera, time.process_time() - start
 
 
+def recall(surface, drawn, diameter):
+    """One pose's share of BOP's thresholds on MSSD and MSPD."""
+    return float(torch.cat([surface < 0.05 * diameter * STEPS, drawn < 5 * STEPS]).float().mean())
+
+
+def outcome(model, pose, truths, camera, seconds, diameter, same):
+    """For one target: found, right, within 20 pixels, its recall, and the seconds."""
+    surface, drawn = (e.min() for e in errors(model, pose.matrix, truths, same, camera))
+    right = is_right(model, pose.matrix, truths, same, camera)
+    own = (pose.score >= MIN_SCORE, right, drawn < 20, recall(surface, drawn, diameter))
+    return [*map(float, own), seconds]
+
+
 def judged(folder, obj, work, depth):
-    """(m, 5) for each target: found, right, within 20 pixels, its average recall, seconds."""
-    (diameter, same), rows = listed(folder, obj), []
-    for model, pose, truths, camera, seconds in targets(folder, obj, work, depth):
-        surface, drawn = (e.min() for e in errors(model, pose.matrix, truths, same, camera))
-        recall = torch.cat([surface < 0.05 * diameter * STEPS, drawn < 5 * STEPS]).float().mean()
-        right = is_right(model, pose.matrix, truths, same, camera)
-        rows.append([*map(float, (pose.score >= 0.5, right, drawn < 20, recall)), seconds])
-    return torch.tensor(rows)
+    """(m, 5) the `outcome` of each of an object's targets."""
+    given = listed(folder, obj)
+    return torch.tensor([outcome(*row, *given) for row in targets(folder, obj, work, depth)])
 
 
 def summarise(name, tables):
     """Print the figures of some objects' `judged` targets."""
-    found, right, near, recall, seconds = torch.cat(tables).T
+    found, right, near, recalls, seconds = torch.cat(tables).T
     print(
         f"{name}: {len(found)} targets, found {found.mean():.1%}, wrong of those"
         f" {1 - right[found > 0].mean():.1%} (over 20 px: {1 - near[found > 0].mean():.1%}), recall"
-        f" {recall.mean():.3f}, {seconds.median():.2f} s; by object",
+        f" {recalls.mean():.3f}, {seconds.median():.2f} s; by object",
         *(f"{table[:, 3].mean():.2f}" for table in tables),
     )
 
@@ -83,6 +92,29 @@ def lmo(folder, work):
     tables = {obj: judged(folder, obj, work, False) for obj in objects(folder)}
     for name, tuned in (("tuned on", {True}), ("others", {False}), ("all", {True, False})):
         summarise(f"lmo, {name}", [t for o, t in tables.items() if (o in LMO_TUNING) in tuned])
+
+
+def together(folder, work):
+    """LM-O's eight objects as one `PartSet`."""
+    folder = folder.parent / "lmo"
+    parts = pt.PartSet({str(obj): teach(folder, obj, work) for obj in objects(folder)})
+    tables, seconds = {name: [] for name in parts.names}, torch.zeros(2)
+    for model in parts.models:
+        model.min_score = 0
+    for row, (image, _, camera, truths) in enumerate(read_frames(folder)):
+        start = time.process_time()
+        poses = parts.detect(image, camera=camera, counts=1)
+        spent = time.process_time() - start
+        if row % 10 == 5:
+            for model in parts.models:
+                model.predict(image, camera=camera)
+            seconds += torch.tensor([spent, time.process_time() - start - spent])
+        for index, name in enumerate(parts.names):
+            if int(name) in truths:
+                given = (parts[name], poses[poses.part == index], truths[int(name)], camera, spent)
+                tables[name].append(outcome(*given, *listed(folder, name)))
+    summarise("lmo, together", [torch.tensor(table) for table in tables.values()])
+    print(f"One by one takes {seconds[1] / seconds[0]:.2f} times as long")
 
 
 def outline_gaps(model, estimates, truths, camera):
@@ -125,7 +157,7 @@ def verdicts(folder, work, depth, alter=None):
         pixels = (camera.project(ours[:3, 3]) - camera.project(nearest[:3, 3])).norm()
         further = float(ours[2, 3] / nearest[2, 3] - 1)
         right = degrees.min() < 9 and pixels < 5 and abs(further) < 0.05
-        rows.append([float(pose.score >= 0.5), float(right), further])
+        rows.append([float(pose.score >= MIN_SCORE), float(right), further])
     return torch.tensor(rows)
 
 
@@ -203,7 +235,7 @@ def deviations(model, poses, truths):
     return torch.tensor(rows).view(-1, 2)
 
 
-SETS = {"ycbv": ranged, "video": ranged, "lmo": lmo, "piles": piles}
+SETS = {"ycbv": ranged, "video": ranged, "lmo": lmo, "together": together, "piles": piles}
 SETS |= {"troubles": troubles, "blur": blur, "generated": generated}
 
 if __name__ == "__main__":
