@@ -85,6 +85,8 @@ def bilinear(device):
     batch, truths = images.repeat(times, 1, 1, 1), pt.Poses.cat([test.poses] * times)
     ours = timed("Bilinear, batch", partial(model.predict, batch), len(batch), against(truths))
     timed("kernel ridge, batch", partial(ridge.predict, test.images), len(test), judge, ours=ours)
+    array = test.images[:, 0].numpy()
+    timed("Bilinear, batch, from NumPy", partial(model.predict, array), len(array), judge)
     large = functional.interpolate(test.images[:20], 1080)
     for name, some in (("one image", test.images), ("one of 1080 x 1080", large)):
         each = {"per": len(some), "judge": against(test.poses[: len(some)])}
@@ -228,7 +230,9 @@ def displacement(device):
         left = scenes.clutter(1, size)
         right, name = left.roll(-9, dims=3), f"{size[1]} x {size[0]}"
         call = partial(pt.functional.displacement, *(x.to(device) / 255 for x in (left, right)))
-        ours = timed(f"displacement, {name}", call, 1, lambda got: judge(-got[0][0, 0]), runs)
+        timed(f"displacement, {name}", call, 1, lambda got: judge(-got[0][0, 0]), runs)
+        call = partial(call, along=(1, 0))
+        ours = timed(f"displacement along x, {name}", call, 1, lambda d: judge(-d[0][0, 0]), runs)
         timed(f"SGBM, {name}", partial(peers.sgbm, left[0], right[0]), 1, judge, runs, ours)
 
 

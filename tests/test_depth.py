@@ -28,15 +28,22 @@ def sequence():
 
 
 @pytest.mark.parametrize(
-    ("shift", "along"), [((0.3, -0.45), None), ((-11.25, 6.5), None), ((14.4, 0), (1, 0))]
+    ("shift", "along", "precise"),
+    [
+        ((0.3, -0.45), None, False),
+        ((-11.25, 6.5), None, False),
+        ((14.4, 0), (1, 0), True),
+        ((14.4, 0), (1, 0), False),
+        ((-6.3, 8.4), (3, -4), False),
+    ],
 )
-def test_a_shift_is_recovered_whatever_the_gain_and_gamma(shift, along, texture, device):
+def test_a_shift_is_recovered_whatever_the_gain_and_gamma(shift, along, precise, texture, device):
     moved = np.fft.ifft2(ndimage.fourier_shift(np.fft.fft2(texture), shift[::-1])).real
     image, neighbor = (
         torch.tensor(x).float()[None, None].to(device)
         for x in (texture, 0.7 * moved.clip(0) ** 1.3)
     )
-    d, reliability = functional.displacement(image, neighbor, along)
+    d, reliability = functional.displacement(image, neighbor, along, precise=precise)
     error = (d[0, :, 20:-20, 20:-20].cpu() - torch.tensor(shift)[:, None, None]).norm(dim=0)
     assert error.mean() < 0.06 and reliability[0, 20:-20, 20:-20].median() > 0.5
 
@@ -48,7 +55,25 @@ def test_blank_areas_and_stripes_are_unreliable():
     blanks = 0.5 + 0.004 * torch.randn(2, 1, 1, 96, 96)
     assert functional.displacement(*stripes)[1].mean() < 0.02
     assert functional.displacement(*blanks)[1].mean() < 0.02
-    assert functional.displacement(*stripes, along=(1, 0))[1].mean() > 0.5
+    assert functional.displacement(*blanks, along=(1, 0))[1].mean() < 0.02
+    assert functional.displacement(*stripes, along=(0, 1))[1].mean() < 0.02
+    d, reliability = functional.displacement(*stripes, along=(1, 0))
+    assert reliability.mean() > 0.5 and (d[0, 0, :, 8:-8] - 1).abs().max() < 0.1
+
+
+def test_two_depths_in_each_of_two_directions(texture):
+    behind = torch.tensor(np.tile(texture, (2, 2))).float()
+    image, neighbor, truth = behind.clone(), behind.roll(4, 1), torch.full_like(behind, 4)
+    image[80:170, 100:200] = neighbor[80:170, 117:217] = behind[:90, :100].flip(0) + 0.1
+    truth[80:170, 100:200] = 17
+    pairs = [torch.stack([x[:, :256], x[:, :256].T])[:, None] for x in (image, neighbor)]
+    d, reliability = functional.displacement(*pairs, along=[(1, 0), (0, 1)])
+    for shift, trust in ((d[0, 0], reliability[0]), (d[1, 1].T, reliability[1].T)):
+        bad = (shift - truth[:, :256]).abs() > 1
+        assert not bad[85:165, 105:195].any() and not bad[:70, :240].any()
+        assert bad[trust > 0.5].float().mean() < 0.005 and (trust > 0.5).float().mean() > 0.7
+    alone = functional.displacement(pairs[0][1:], pairs[1][1:], along=(0, 1))[0]
+    torch.testing.assert_close(alone, d[1:])
 
 
 def test_four_neighbours_beat_one(sequence, device):
@@ -69,7 +94,8 @@ def test_the_two_kinds_of_depth_stay_apart(sequence):
     moving = pt.depth_from_neighbors(sequence, 1)
     assert moving.depth_kind == "neighbors" and moving.depth.min() < -5
     for model in (pt.Localizer(min_score=0), pt.Bilinear(factors=["pitch", "yaw"], min_score=0)):
-        assert model.fit(moving).predict(moving.images[:1], moving.depth[:1]).yaw.isfinite().all()
+        poses = model.fit(moving).predict(moving.images, moving.depth)
+        assert pt.evaluate(poses, moving.poses)["external_median"] < 1  # Views are 4 degrees apart.
         for arguments in ([sequence], [sequence.images, sequence.depth]):
             with pytest.raises(pt.InputError, match="got sensor depth"):
                 model.predict(*arguments)
@@ -88,9 +114,9 @@ def test_no_neighbour_and_no_parallax_are_named(sequence):
 def test_bands_of_rows_give_what_the_whole_image_does(along, monkeypatch):
     image = scenes.clutter(1, (200, 90)).double() / 255
     pair = (image, image.roll(3, dims=3), along)
-    whole = functional.displacement(*pair)
+    whole = functional.displacement(*pair, precise=True)
     monkeypatch.setattr("posetorch.features.filters._BAND", 1)
-    torch.testing.assert_close(functional.displacement(*pair), whole)
+    torch.testing.assert_close(functional.displacement(*pair, precise=True), whole)
 
 
 def test_leaving_out_a_plain_background_keeps_the_depth(sequence, monkeypatch):

@@ -20,6 +20,7 @@ from posetorch.grasp.geometry import Cylinder, height, laid_down, resting
 from posetorch.render.cad import read_mesh
 from posetorch.render.mesh import Mesh
 from posetorch.render.renderer import render
+from posetorch.render.shapes import lathe
 
 FRAME = (576, 704)
 
@@ -97,11 +98,24 @@ def exposed(frames: Tensor, seed: int = 0) -> Tensor:
     return to_bytes(frames * gain + 0.008 * torch.randn(frames.shape, generator=random))
 
 
-def with_axle(frames: Tensor, pitch: Tensor, yaw: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    """Float `frames` with the built-in axle laid on each, seen from above."""
+def stepped_shaft(seed: int) -> Mesh:
+    """A shaft 180 mm long, in three to five steps from 12 to 28 mm thick, dark or pale."""
+    random = torch.Generator().manual_seed(seed)
+    count = int(torch.randint(3, 6, (), generator=random))
+    lengths, radii = torch.rand(2, count, generator=random)
+    ends = [-90, *(180 * (lengths + 0.4).cumsum(0) / (lengths + 0.4).sum() - 90).tolist()]
+    radii = 6 + 8 * (radii - radii.min()) / (radii.max() - radii.min())
+    steps = [(x, r) for k, r in enumerate(radii.tolist()) for x in ends[k : k + 2]]
+    return lathe([(-90, 0), *steps, (90, 0)], 0.35 + 0.4 * float(lengths[0]))
+
+
+def with_axle(
+    frames: Tensor, pitch: Tensor, yaw: Tensor, x: Tensor, y: Tensor, part: Mesh | None = None
+) -> Tensor:
+    """Float `frames` with the built-in axle, or another `part`, laid on each, seen from above."""
     shift = torch.stack([x - (FRAME[1] - 1) / 2, y - (FRAME[0] - 1) / 2], dim=1) / axle.SCALE
     seen = render(
-        axle.axle_mesh(),
+        axle.axle_mesh() if part is None else laid_down(part),
         resting(pitch, yaw),
         functional.pad(shift, (0, 1), value=1000.0),
         size=FRAME,
@@ -113,13 +127,15 @@ def with_axle(frames: Tensor, pitch: Tensor, yaw: Tensor, x: Tensor, y: Tensor) 
     return to_float(seen.images[:, :1])
 
 
-def belt_frames(count: int, seed: int = 0) -> Views:
-    """Frames with the axle anywhere on the belt, at poses off the training grid."""
+def belt_frames(count: int, seed: int = 0, part: Mesh | None = None) -> Views:
+    """Frames with the axle, or a `part`, anywhere on the belt, at poses off the training grid."""
     pitch, yaw = axle.random_poses(count, seed)
     place = torch.rand(2, count, generator=torch.Generator().manual_seed(seed + 1))
     x, y = (120 + share * (side - 241) for share, side in zip(place, FRAME[::-1], strict=True))
-    frames = exposed(with_axle(empty_belts(count, seed=seed), pitch, yaw, x, y), seed)
-    return Views(frames, pitch=pitch, yaw=yaw, x=x, y=y, height=height(axle.GEOMETRY, pitch))
+    frames = exposed(with_axle(empty_belts(count, seed=seed), pitch, yaw, x, y, part), seed)
+    return Views(
+        frames, pitch=pitch, yaw=yaw, x=x, y=y, height=height(part or axle.GEOMETRY, pitch)
+    )
 
 
 def belt(*, frames: int = 100, seed: int = 0, device: torch.device | str = "cpu") -> Views:

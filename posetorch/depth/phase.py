@@ -1,7 +1,6 @@
 """Dense displacement from the phase of Gabor responses, coarse to fine."""
 
 import math
-from collections.abc import Sequence
 from functools import partial
 from itertools import combinations
 from typing import Any
@@ -13,6 +12,8 @@ from torch.nn import functional
 from posetorch.core import constants
 from posetorch.core.cores import share_cores
 from posetorch.core.errors import InputError
+from posetorch.depth import fields
+from posetorch.depth.epipolar import shifts_along
 from posetorch.features import filters
 from posetorch.geometry.poses import as_tensor
 
@@ -35,42 +36,12 @@ def _gabor() -> Tensor:
 
 
 def _responses(gray: Tensor) -> Tensor:
-    return functional.conv2d(_padded(gray, _REACH), constants.constant(gray, _gabor))
-
-
-def _padded(planes: Tensor, reach: int) -> Tensor:
-    return functional.pad(planes, (reach,) * 4, mode="replicate")
-
-
-def _window(planes: Tensor) -> Tensor:
-    """The mean over 5 x 5."""
-    sums = _padded(planes, 2)
-    for axis in (2, 3):
-        a, b, c, d, e = sums.unfold(axis, 5, 1).unbind(dim=-1)
-        sums = (a + b).add_(c).add_(d).add_(e)
-    return sums.div_(25)
-
-
-def _median(planes: Tensor) -> Tensor:
-    """The median of 5 down the columns, then along the rows."""
-    planes = _padded(planes, 2)
-    for axis in (2, 3):
-        a, b, c, d, e = planes.unfold(axis, 5, 1).unbind(dim=-1)
-        low, high = (a.minimum(b).maximum(c.minimum(d)), a.maximum(b).minimum(c.maximum(d)))
-        planes = e.clamp(low.minimum(high), low.maximum(high))
-    return planes
-
-
-def _linear(images: Tensor, pixels: Tensor, size: Sequence[int]) -> Tensor:
-    """`images` at `pixels` (N, 2, h, w) of a frame of `size` that they span."""
-    gain = constants.like(images, *(2 / side for side in size[::-1]))[:, None, None]
-    grid = torch.addcmul(gain / 2 - 1, pixels, gain).movedim(1, -1)
-    return functional.grid_sample(images, grid, "bilinear", "border", align_corners=False)
+    return functional.conv2d(fields.padded(gray, _REACH), constants.constant(gray, _gabor))
 
 
 def sample(images: Tensor, pixels: Tensor) -> Tensor:
     """`images` (N, C, H, W) at `pixels` (N, 2, h, w), repeating the border."""
-    return _linear(_doubled(images), pixels, images.shape[2:])
+    return fields.linear(_doubled(images), pixels, images.shape[2:])
 
 
 def _doubled(planes: Tensor) -> Tensor:
@@ -104,18 +75,16 @@ def _propagate(unit: Tensor, neighbor: Tensor, d: Tensor) -> Tensor:
     home = filters.pixel_grid(d)
 
     def agree(pixels: Tensor, unit: Tensor) -> Tensor:
-        seen = _responses(_linear(neighbor, pixels, (height, width)))
+        seen = _responses(fields.linear(neighbor, pixels, (height, width)))
         scale = _energy(seen).rsqrt_()
-        return _window(seen.mul_(unit).sum(dim=1, keepdim=True).mul_(scale).relu_().square_())
+        return fields.window(seen.mul_(unit).sum(dim=1, keepdim=True).mul_(scale).relu_().square_())
 
     def agreement(trial: Tensor) -> Tensor:
         return filters.by_bands(agree, _REACH + 2, home + trial, unit)
 
     best = agreement(d)
     for jump in _JUMPS:
-        wide = _padded(d, jump)
-        for y, x in ((0, jump), (2 * jump, jump), (jump, 0), (jump, 2 * jump)):
-            trial = wide[..., y : y + height, x : x + width]
+        for trial in fields.around(d, jump):
             score = agreement(trial)
             # The margin keeps noise from choosing where there is nothing to see.
             better = (score > best + 0.005).to(d)
@@ -144,7 +113,7 @@ def _step(
         (N, 4, H, W): the change in displacement, then the conditioning of its equations
         and the phases' coherence, both from 0 to 1.
     """
-    seen = _responses(_linear(neighbor, pixels, [side // 2 for side in neighbor.shape[2:]]))
+    seen = _responses(fields.linear(neighbor, pixels, [side // 2 for side in neighbor.shape[2:]]))
     (a, b), (c, e) = responses.chunk(2, dim=1), seen.chunk(2, dim=1)
     scale = (_energy(responses) * _energy(seen)).rsqrt_()
     cosine, sine = (a * c).addcmul_(b, e), (b * c).addcmul_(a, e, value=-1)
@@ -154,7 +123,7 @@ def _step(
     if along is None:
         pairs += [(pulls[1], slopes[1]), (pulls[1], shift), (pulls[0], slopes[1])]
     terms = [(left * right).sum(dim=1) for left, right in pairs]
-    sums = _window(torch.stack([cosine.sum(dim=1) * scale[:, 0], *terms], dim=1))
+    sums = fields.window(torch.stack([cosine.sum(dim=1) * scale[:, 0], *terms], dim=1))
     ridge = 0.02
     if along is not None:
         coherence, xx, x = sums.split(1, dim=1)
@@ -174,7 +143,7 @@ def _vote(d: Tensor, image: Tensor, trust: Tensor, spacing: int) -> Tensor:
     for axis in (3, 2):
 
         def around(planes: Tensor, axis: int = axis) -> list[Tensor]:
-            wide = _padded(planes, 2 * spacing).narrow(
+            wide = fields.padded(planes, 2 * spacing).narrow(
                 5 - axis, 2 * spacing, planes.shape[5 - axis]
             )
             return [wide.narrow(axis, k * spacing, planes.shape[axis]) for k in range(5)]
@@ -221,12 +190,16 @@ def _direction(along: Any, image: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def displacement(image: Tensor, neighbor: Tensor, along: Any = None) -> tuple[Tensor, Tensor]:
+def displacement(
+    image: Tensor, neighbor: Tensor, along: Any = None, *, precise: bool = False
+) -> tuple[Tensor, Tensor]:
     """Where each pixel of `image` is in `neighbor`. It needs no search range.
 
     Args:
         image, neighbor: (N, C, H, W) float. Their gain and gamma may differ.
         along: The direction (x, y) of all motion, if it is known; or one for each pair.
+        precise: With `along`, compare phases, as is always done without it. That takes seven
+            times as long, and is closer on curved surfaces with little texture.
 
     Returns:
         d (N, 2, H, W), x then y, with neighbor[p + d] = image[p], and its reliability
@@ -242,6 +215,8 @@ def displacement(image: Tensor, neighbor: Tensor, along: Any = None) -> tuple[Te
         raise InputError("the images have NaN or infinite pixels")
     direction = None if along is None else _direction(along, image)
     share_cores()
+    if direction is not None and not precise:
+        return shifts_along(image, neighbor.to(image), direction)
     d = None
     for ours, theirs in zip(_pyramid(image), _pyramid(neighbor.to(image)), strict=True):
         home = filters.pixel_grid(ours)
@@ -250,7 +225,7 @@ def displacement(image: Tensor, neighbor: Tensor, along: Any = None) -> tuple[Te
         if d is None:
             d = torch.zeros_like(ours).repeat(1, 2, 1, 1)
         else:
-            d = 2 * _linear(d, (home / 2).expand(len(d), -1, -1, -1), d.shape[2:])
+            d = 2 * fields.linear(d, (home / 2).expand(len(d), -1, -1, -1), d.shape[2:])
             d = _propagate(responses * _energy(responses).rsqrt(), theirs, d)
         step = partial(_step, _doubled(theirs), direction)
         slopes = list(filters.by_bands(_frequencies, 1, responses).chunk(2, dim=1))
@@ -261,16 +236,13 @@ def displacement(image: Tensor, neighbor: Tensor, along: Any = None) -> tuple[Te
             change, conditioning, coherence = stepped.split([2, 1, 1], dim=1)
             d = d + change
             if direction is None:
-                d = _median(d)
+                d = fields.median(d)
             else:
-                d = _median((d * direction).sum(dim=1, keepdim=True)) * direction
+                d = fields.median((d * direction).sum(dim=1, keepdim=True)) * direction
     assert d is not None
-    roughness = _window((d - _window(d)).square().sum(dim=1, keepdim=True))
-    d = d.lerp(_window(d), 1 / (1 + roughness / 0.05))
+    d, smoothness = fields.smoothed(d)
     exposed, trust = _exposed(image), coherence.clamp_min(0.01).square()
     for spacing in (5, 2):
         d = filters.by_bands(partial(_vote, spacing=spacing), 2 * spacing, d, exposed, trust)
-    half = constants.like(d, *((side / 2,) for side in d.shape[:1:-1]))[..., None]
-    inside = ((home + d + 0.5 - half).abs() < half).all(dim=1, keepdim=True)
     agreed = (2 * coherence - 1).clamp(0, 1)
-    return d, (agreed * conditioning * inside / (1 + roughness / 0.05))[:, 0]
+    return d, (agreed * conditioning * fields.inside(home + d) * smoothness)[:, 0]

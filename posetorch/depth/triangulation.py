@@ -55,7 +55,7 @@ def weighted_depth(image: Tensor, neighbors: Tensor, transforms: Tensor) -> tupl
     aligned = sample(neighbors.to(image).flatten(0, -4), pixels)
     ours = image.unsqueeze(-4).expand_as(neighbors).flatten(0, -4)
     along = torch.linalg.solve(plane, parallax)
-    d, reliability = displacement(ours, aligned, along)
+    d, reliability = displacement(ours, aligned, along, precise=True)
     z = (d * (along / along.square().sum(dim=1, keepdim=True))[..., None, None]).sum(dim=1)
     shape = (*neighbors.shape[:-3], *image.shape[-2:])
     return (reliability * z).view(shape).mean(dim=-3), reliability.view(shape).mean(dim=-3)
