@@ -38,13 +38,13 @@ def cloud(depth, camera):
 
 def ppf(mesh):
     """What finds a `mesh` in depth: the best five poses by votes, after ICP the closest."""
-    points = np.ascontiguousarray(scattered(mesh, 4000, seed=0)[:, :6].numpy())
-    detector = cv2.ppf_match_3d_PPF3DDetector(0.06, 0.05)
+    points = np.ascontiguousarray(scattered(mesh, 1500, seed=0)[:, :6].numpy())
+    detector = cv2.ppf_match_3d_PPF3DDetector(0.07, 0.05)
     detector.trainModel(points)
 
     def find(_, depth, camera):
         scene = cloud(depth, camera)
-        poses = detector.match(scene, 1 / 5, 0.012)[:5]
+        poses = detector.match(scene, 1 / 10, 0.03)[:5]
         poses = cv2.ppf_match_3d_ICP(50, 0.005, 2.5, 4).registerModelToScene(points, scene, poses)
         return torch.tensor(min(poses[1], key=lambda pose: pose.residual).pose).float()
 

@@ -18,6 +18,7 @@ from posetorch.io.migration import migrated, with_todays_default
 
 FORMAT_VERSION = 2
 _READABLE = ("1", "2")
+_LARGE = 2**16  # Values.
 
 
 def _checksum(description: str, tensors: Mapping[str, Tensor]) -> str:
@@ -27,11 +28,18 @@ def _checksum(description: str, tensors: Mapping[str, Tensor]) -> str:
     return f"{value:08x}"
 
 
+def _narrowed(tensor: Tensor) -> Tensor:
+    """A large float32 `tensor` as float16, if that loses nothing. A model widens it again."""
+    if tensor.dtype != torch.float32 or tensor.numel() < _LARGE:
+        return tensor
+    return half if torch.equal((half := tensor.half()).float(), tensor) else tensor
+
+
 def write_weights(path: str | Path, description: Any, tensors: Mapping[str, Tensor]) -> None:
     """Write a JSON-able `description` and its `tensors`, atomically."""
     text = json.dumps(description)
     plain = {
-        name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+        name: _narrowed(tensor.detach().cpu().clone(memory_format=torch.contiguous_format))
         for name, tensor in tensors.items()
     }
     size = sum(tensor.nbytes for tensor in plain.values())

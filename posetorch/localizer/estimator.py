@@ -188,7 +188,7 @@ class Localizer(Estimator, kind="localizer"):
         self.to(device or self.device)
         views |= {"seed": self.seed, "device": self.device}
         rendered, reach = teaching.mesh_views(mesh, camera, distance, units, **views)
-        self.remember(replace(self.fit(rendered).state, reach=reach))
+        self.remember(replace(teaching.compact(self.fit(rendered).state), reach=reach))
         return self
 
     @classmethod

@@ -92,6 +92,23 @@ def with_mesh(part: Part, views: Views) -> Part:
     return replace(part, shape=shape, tuning=tuning_for(mesh))
 
 
+def compact(part: Part) -> Part:
+    """The `part` with its large tables rounded to float16's digits, which halves its file.
+
+    That is far under their noise, and under a hundredth of a pixel for the mesh's edges.
+    """
+
+    def rounded(record: Any, *names: str) -> Any:
+        tables = {name: getattr(record, name, None) for name in names}
+        changes = {name: t.half().to(t) for name, t in tables.items() if t is not None}
+        return record and replace(record, **changes)
+
+    levels = [rounded(level, "alpha", "relative_depth") for level in part.levels]
+    levels = [replace(level, density=rounded(level.density, "coefficients")) for level in levels]
+    shape, templates = rounded(part.shape, "edges"), rounded(part.templates, "mixes", "kernels")
+    return replace(part, levels=levels, shape=shape, templates=templates)
+
+
 def tuning_for(mesh: Mesh) -> Tuning:
     """The constants for a part that is taught from this `mesh`."""
     return Tuning(ranking=Ranking(shift_weight=0.0)) if is_plain(mesh) else Tuning()
