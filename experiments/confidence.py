@@ -24,7 +24,7 @@ from posetorch.metrics import pose_errors
 
 WEIGHTS = Path(pt.__file__).parent / "localizer" / "confidence.json"
 TERMS = {
-    "appearance": "bias agreement closeness fit",
+    "appearance": "bias agreement closeness",
     "mesh": "bias closeness fit detail area size outline_peak outline_contrast outline_gaps"
     " outline_clutter outline_regions crease_peak shown depth_known depth_agrees depth_through"
     " depth_hidden depth_steps depth_runs_on painted unlike outline_misses"
@@ -37,7 +37,8 @@ CAMERAS = [
     pt.Camera([[f, 0, w / 2], [0, f, 3 * w / 8], [0, 0, 1]], size=(w, 3 * w // 4))
     for f, w in ((400, 320), (400, 320), (140, 160), (230, 200), (750, 480))
 ]
-RIDGE = 0.003  # On the weights of terms with a deviation of 1, for each frame.
+LEAST_SPREAD = 0.2  # A measure that hardly varies here may do so elsewhere, so it weighs little.
+RIDGE = 0.002  # On the weights of terms with a deviation of 1, for each frame.
 
 
 def rows_of(model, image, depth, camera, right):
@@ -181,11 +182,8 @@ class Table:
         odds = self.odds(weights)
         best, column = odds.max(dim=1, keepdim=True)
         score = confidence.probability(odds, self.rivals).gather(1, column)[:, 0]
-        rows = [
-            best[:, 0].masked_fill(self.frame != f, -torch.inf).argmax()
-            for f in self.frame.unique()
-        ]
-        return score[torch.stack(rows)], self.right.gather(1, column)[torch.stack(rows), 0]
+        rows = best.T.masked_fill(self.frame != self.frame.unique()[:, None], -torch.inf).argmax(1)
+        return score[rows], self.right.gather(1, column)[rows, 0]
 
     def loss(self, weights):
         """That of the right poses being chosen in each frame, plus that of its best one's score."""
@@ -206,7 +204,7 @@ class Table:
 def fit(table):
     """The weights, from a logistic regression on all hypotheses and then on the `loss`."""
     values = table.terms[table.valid]
-    centre, spread = values.mean(dim=0), values.std(dim=0).clamp_min(1e-3)
+    centre, spread = values.mean(dim=0), values.std(dim=0).clamp_min(LEAST_SPREAD)
     centre[0], spread[0] = 0, 1
     standard = torch.zeros(len(centre), requires_grad=True)
 
@@ -232,7 +230,7 @@ def fit(table):
 def report(name, table, weights, chart):
     """Print how the scores bear out, and add their reliability to the `chart`."""
     score, right = table.winners(weights)
-    found, bins = score >= 0.5, (score * 5).long().clamp_max(4)
+    found, bins = score >= pt.Localizer().min_score, (score * 5).long().clamp_max(4)
     groups = [(score[bins == b], right[bins == b].float()) for b in bins.unique()]
     chart.plot([s.mean() for s, _ in groups], [r.mean() for _, r in groups], "o-", label=name)
     print(

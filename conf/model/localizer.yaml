@@ -15,5 +15,5 @@ search: correlation
 refine: lm
 starts: null
 backbone: null
-min_score: 0.5
+min_score: 0.6
 seed: ${seed}

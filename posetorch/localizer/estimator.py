@@ -76,6 +76,8 @@ class Localizer(Estimator, kind="localizer"):
             whole background model.
         search: "correlation", or "grid" for the likelihood at every node.
         refine: "lm" (Levenberg-Marquardt) or "simplex".
+        min_score: The least probability of a pose that is found. The default is above a half,
+            so that a tie between two poses is not found.
         starts: Widens the searches in clutter, in proportion to its default of 32.
         backbone: Pretrained features that also propose and judge poses: "dinov2", another
             model's name, or a folder. Nothing is downloaded without it.
@@ -102,7 +104,7 @@ class Localizer(Estimator, kind="localizer"):
         refine: str = "lm",
         starts: int | None = None,
         backbone: str | PathLike[str] | None = None,
-        min_score: float = 0.5,
+        min_score: float = 0.6,
         seed: int = 0,
     ) -> None:
         super().__init__(min_score=min_score, seed=seed)

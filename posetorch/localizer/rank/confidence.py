@@ -109,11 +109,15 @@ def log_odds(judge: Judge, measures: dict[str, Tensor], weights: dict[str, float
 
 
 def probability(odds: Tensor, rivals: Tensor | None) -> Tensor:
-    """(n, k) from the log `odds`: either a pose is right, or its best rival is, or neither.
+    """(n, k) from the log `odds`: either a pose is right, or one of its rivals is, or none.
 
     `rivals` (n, k, k) is true for the pairs that cannot both be right.
     """
     if rivals is None:
         return odds.sigmoid()
-    best = odds[:, None].masked_fill(~rivals, -torch.inf).amax(dim=2)
-    return (odds - functional.softplus(best)).sigmoid()
+    # Several hypotheses may have come to one rival pose, and only their best stands for it.
+    order = odds.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
+    same_and_better = ~rivals & (order[:, :, None] < order[:, None])
+    counted = rivals & (rivals.to(odds) @ same_and_better.to(odds) == 0)
+    others = functional.pad(odds[:, None].masked_fill(~counted, -torch.inf), (1, 0))
+    return (odds - others.logsumexp(dim=2)).sigmoid()
