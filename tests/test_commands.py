@@ -17,8 +17,9 @@ from pytorch_lightning import Trainer
 
 import posetorch as pt
 from posetorch.app import peers, usage
+from posetorch.app.data import BUILTINS
 from posetorch.app.models import new_model, pick_device
-from posetorch.datasets import axle, parts
+from posetorch.datasets import axle, belt, parts
 from posetorch.lightning import EstimatorModule, ViewsDataModule
 
 MODELS = {
@@ -172,11 +173,21 @@ def test_from_a_mesh_to_metric_poses(cli):
     assert cli("fit", "data.mesh=part.stl", *anywhere)[0] == 0
     status, printed, _ = cli("eval", "weights=model.safetensors", "data.path=views", "out=run")
     assert status == 0 and metrics("run")["z_max"] < 2 and metrics("run")["fail_percent"] == 0
+    first = rows("run/predictions.csv")[0]
+    assert first["status"] == "found" and "covariance" not in first
+
+
+@pytest.fixture(scope="module")
+def few_belt_views():
+    """The built-in belt, with every fifth pitch to train on and two frames."""
+    views = belt.belt(frames=2)
+    return views[(views.poses.pitch % 12.5 == 0) | (torch.arange(len(views)) >= len(views) - 2)]
 
 
 @pytest.mark.parametrize("model", ["grasp", "grasp_paper"])
-def test_the_grasp_report_shows_each_step(model, cli):
-    assert "built-in belt" in cli("eval", f"model={model}", "+data.options.frames=4", "out=g")[1]
+def test_the_grasp_report_shows_each_step(model, cli, few_belt_views, monkeypatch):
+    monkeypatch.setitem(BUILTINS, "belt", lambda seed, device: few_belt_views)
+    assert "built-in belt" in cli("eval", f"model={model}", "out=g")[1]
     page = Path("g/report.html").read_text("utf-8")
     assert all(f"Step {step}" in page for step in "123") and "height_median" in metrics("g")
 
