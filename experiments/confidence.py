@@ -28,9 +28,9 @@ TERMS = {
     "mesh": "bias closeness fit detail area size outline_peak outline_contrast outline_gaps"
     " outline_clutter outline_regions crease_peak shown depth_known depth_agrees depth_through"
     " depth_hidden depth_steps depth_runs_on painted unlike outline_misses"
-    " depth_misses depth_absent key_gaps key_regions",
+    " depth_misses depth_absent key_gaps key_regions mono",
 }
-FITTED, UNSEEN = range(100, 114), range(200, 207)
+FITTED, UNSEEN = [*range(100, 114), *range(500, 510)], [*range(200, 207), *range(600, 605)]
 FRAMES, DISTANCE = 30, (380, 900)
 # Parts are 10 to 110 pixels in radius through these.
 CAMERAS = [
@@ -59,14 +59,16 @@ def rows_of(model, image, depth, camera, right):
 
 
 def generated_mesh(seed):
-    """A part of one of seven kinds."""
+    """A part of one of seven kinds; from seed 500 to 999, a plain one of five more."""
+    if 500 <= seed < 1000:
+        return tabletop.stock_part(seed)
     return tabletop.figurine(seed) if seed % 7 > 4 else VariedPart.of(5 * seed + seed % 7).mesh
 
 
 def tabletop_frames(seed, work):
     """A generated part, painted or not, among others; absent, mirrored or stretched in some."""
     mesh, draw = generated_mesh(seed), random.Random(seed)
-    file, painted = work / f"{seed}.safetensors", seed // 7 % 2 == seed % 2
+    file, painted = work / f"{seed}.safetensors", seed < 500 and seed // 7 % 2 == seed % 2
     if not file.exists():
         taught = mesh if painted else pt.Mesh(mesh.vertices, mesh.faces, closed=True)
         pt.Localizer.from_mesh(taught, tabletop.CAMERA, distance=DISTANCE).save(file)
@@ -74,8 +76,10 @@ def tabletop_frames(seed, work):
     for index in range(FRAMES):
         own = 1000 * seed + index
         real = mesh if painted else tabletop.repainted(mesh, own, draw.random() < 0.2)
-        kind = draw.choices(["present", "absent", "mirrored", "stretched"], [17, 3, 1, 1])[0]
-        if kind == "mirrored" and is_achiral(model):
+        kind = draw.choices(
+            ["present", "absent", "mirrored", "stretched"], [17, 3 + 4 * (seed >= 500), 1, 1]
+        )[0]
+        if kind == "mirrored" and (len(model.symmetries) > 1 or seed >= 500):  # Not handed.
             continue
         real = {
             "absent": generated_mesh(own),
@@ -96,6 +100,8 @@ def tabletop_frames(seed, work):
             holes=draw.choice([0, 0.05, 0.3]),
         )
         image, depth = tabletop.photograph(meshes, transforms, conditions, own)
+        if seed >= 500 and index % 3 == 0:
+            image = image.float().mean(dim=0, keepdim=True).byte()
         truths = transforms[:1] if kind == "present" else transforms[:0]
 
         def right(poses, truths=truths, camera=camera):
@@ -103,11 +109,6 @@ def tabletop_frames(seed, work):
 
         frames.append(rows_of(model, image, depth if index % 2 else None, camera, right))
     return frames
-
-
-def is_achiral(model):
-    """Whether the part's mirror image may be the part itself, as for the generated hubs."""
-    return len(model.symmetries) > 1
 
 
 def photo_frames(seed):

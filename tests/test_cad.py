@@ -53,11 +53,13 @@ def test_a_painted_part_is_found_from_its_shape_alone(scene, device):
     assert_right(model.predict(images[:3], depth[:3]).to("cpu"), truths[:3], 2, 0.005)
 
 
-def test_a_mono_camera_and_a_box(scene):
+def test_a_black_part_before_a_mono_camera_and_a_box(scene, figurine):
     model, truths, images, _ = scene
+    shape = figurine(1)[0]
+    black = shots(pt.Mesh(shape.vertices, shape.faces, (0.1,) * 3), truths[:2], clutter=0.3)[0]
     middles = CAMERA.project(truths[:, :3, 3])
     boxes = torch.cat([middles - 45, torch.full_like(middles, 90)], dim=1)
-    assert_right(model.predict(images[:2].float().mean(dim=1, keepdim=True) / 255), truths[:2])
+    assert_right(model.predict(black.float().mean(dim=1, keepdim=True) / 255), truths[:2])
     assert_right(model.predict(images[:2], boxes=boxes[:2]), truths[:2])
 
 

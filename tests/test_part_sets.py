@@ -72,9 +72,9 @@ def test_one_file_holds_the_set_and_a_part_is_added_alone(table, localizer, tmp_
             loaded.add(name, model)
 
 
-def film(meshes, truths):
+def film(meshes, truths, clutter=0.4):
     """Frames (n, 3, H, W) before one background, of `meshes` at `truths` (n, m, 4, 4)."""
-    frames = (scenes.clutter(1, (240, 320)) * 0.4 / 255 + 0.3).expand(len(truths), -1, -1, -1)
+    frames = (scenes.clutter(1, (240, 320)) * clutter / 255 + 0.3).expand(len(truths), -1, -1, -1)
     for mesh, poses in zip(meshes, truths.unbind(dim=1), strict=True):
         looks = {"size": (240, 320), "camera": CAMERA, "background": frames}
         frames = render(mesh, poses[:, :3, :3], poses[:, :3, 3], **looks).images / 255
@@ -112,7 +112,7 @@ def test_a_symmetric_part_does_not_jump():
     truths = placed(*[(50, 20, 3 * t, 10 * t + 900 * (t == 4), 0, 520) for t in range(7)])
     tracker = pt.Tracker(model)
     tracker.start(pt.Poses(matrix=truths[:1]))
-    for index, frame in enumerate(film([mesh], truths[:, None])):
+    for index, frame in enumerate(film([mesh], truths[:, None], 0)):  # A disc would be its end.
         assert near(tracker.step(frame), truths[index, None]).tolist() == [[index != 4]]
 
 

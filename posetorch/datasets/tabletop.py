@@ -16,7 +16,7 @@ from posetorch.geometry import perspective, rotations
 from posetorch.geometry.camera import Camera
 from posetorch.render.mesh import Mesh
 from posetorch.render.renderer import render
-from posetorch.render.shapes import lathe
+from posetorch.render.shapes import box, lathe, peg
 
 CAMERA = Camera([[400, 0, 159.5], [0, 400, 119.5], [0, 0, 1]], size=(320, 240))
 _TABLE_SLOPE = 1.0  # The steepest, as a tangent.
@@ -38,6 +38,26 @@ def figurine(seed: int) -> Mesh:
         turned = rotations.from_vector(torch.tensor([draw(-120, 120) for _ in range(3)]))
         lobes.append(lobe.moved([draw(-24, 24) * bool(index) for _ in range(3)], turned))
     return Mesh.join(lobes)
+
+
+def stock_part(seed: int) -> Mesh:
+    """A plain part about 110 mm across: a bolt, a tube, a nut, a block, or a plate with a boss."""
+    draw, gray = random.Random(seed).uniform, (0.7,) * 3
+    bore, half, thin = draw(0.5, 0.8), draw(15, 24), draw(3, 6)
+    head = [(-54, 0), (-54, 2 * thin), (-42, 2 * thin), (-42, thin), (54, thin), (54, 0)]
+
+    def ring(length: float, radius: float, sides: int) -> Mesh:
+        ends = [(-length, bore * radius), (-length, radius), (length, radius)]
+        return lathe([*ends, (length, bore * radius), ends[0]], gray, sides)
+
+    plate = box((90, draw(45, 70), thin), gray)
+    return [
+        lathe(head, gray, 24),
+        ring(50, half, 32),
+        ring(half, 48, 6),
+        box((85, draw(45, 65), 2 * half), gray),
+        Mesh.join([plate, peg(draw(8, 14), draw(5, 12), gray, draw(0, 25), 0, -thin / 2)]),
+    ][seed % 5]
 
 
 def repainted(mesh: Mesh, seed: int, printed: bool = False) -> Mesh:

@@ -35,10 +35,8 @@ _CLASSES: dict[str, tuple[str, dict[str, str]]] = {
 }
 
 
-_OLD_MIN_SCORE, _MIN_SCORE = (
-    0.55,
-    0.5,
-)  # A localiser's default, before and since it is a probability.
+# A localiser's default, before its score was a probability and since.
+_OLD_MIN_SCORE, _MIN_SCORE = 0.55, 0.6
 
 
 def with_todays_default(description: Any) -> Any:

@@ -13,6 +13,7 @@ from posetorch.geometry import perspective, rotations
 from posetorch.geometry.camera import Camera
 from posetorch.geometry.poses import Poses, Reason
 from posetorch.localizer.hypotheses import Hypotheses
+from posetorch.localizer.model.charts import MARGIN
 from posetorch.localizer.pipeline import Limits, Pipeline, Verdict
 from posetorch.localizer.rank import confidence
 from posetorch.localizer.refine.sight import Rigid
@@ -86,11 +87,10 @@ class Outcome:
         room = (pose[..., 5] - low).minimum(high - pose[..., 5]) + (low == high)
         if verdict.rigid is None:
             score = self.odds(verdict).sigmoid()
-            causes = {
-                Reason.ANGLE_LIMIT: self.charts.beyond(pose[..., 2:5], self.pipeline.tilts)
-                > -_HELD,
-                Reason.SIZE_LIMIT: room < _HELD,
-            }
+            # An untaught tilt ends just past the last view taught, where it fits only in part.
+            margin = _HELD + MARGIN * (measures["fit"] < tuning.ranking.certain)
+            beyond = self.charts.beyond(pose[..., 2:5], self.pipeline.tilts)
+            causes = {Reason.ANGLE_LIMIT: beyond > -margin, Reason.SIZE_LIMIT: room < _HELD}
             score = score.where(
                 ~torch.stack([*causes.values()]).any(dim=0), score * tuning.confidence.at_limit
             )

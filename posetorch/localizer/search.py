@@ -16,6 +16,7 @@ from posetorch.data.frames import Frames, to_float
 from posetorch.features.channels import measured
 from posetorch.geometry.camera import Camera
 from posetorch.localizer import instances, metric, sizes, windows
+from posetorch.localizer.alignment import aligned
 from posetorch.localizer.features.pyramid import Memo
 from posetorch.localizer.hypotheses import Hypotheses
 from posetorch.localizer.outcome import Outcome
@@ -194,10 +195,13 @@ class Search:
         depth = cut(frames.depth) if frames.depth is not None and (senses or self._ranged) else None
         sight = start = allowed = None
         if self.camera is not None:
-            images, z = to_float(images, like.dtype), None
+            images, z, moved = to_float(images, like.dtype), None, None
             if depth is not None and self._ranged:
-                z = measured(depth.to(like), "sensor")[0][:, None]
-            sight = Sight(images, z, uploaded(corners, like), self.camera)
+                depth = measured(depth.to(like), "sensor")[0]
+                if self.meshed:
+                    depth, moved = self._call(aligned, images, depth)
+                z = depth[:, None]
+            sight = Sight(images, z, uploaded(corners, like), self.camera, moved)
         lens = lens_atlas(self.camera, form.size, corners, like)
         given = (images, depth if senses else None, lens, form.scales)
         if first.start is not None:

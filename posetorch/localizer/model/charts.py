@@ -18,7 +18,7 @@ from posetorch.geometry.spans import Span
 Tilts = tuple[tuple[tuple[float, ...], tuple[float, ...]], ...]
 _SEAM = 55.0  # The pitch at which a polar chart takes over.
 _OVERLAP = 14.0  # How far past the seam a chart still learns.
-_MARGIN = 3.0  # How far past its training views a chart is trusted.
+MARGIN = 3.0  # How far past its training views a chart is trusted.
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Charts(Record, kind="localizer.charts"):
         """The charts for training `angles` (n, 3): roll, pitch and yaw."""
         yaws = Span.of("yaw", angles[:, 2])
         ends = torch.stack([angles[:, 1], yaws.unwrap(angles[:, 2])]).aminmax(dim=1)
-        margin = _MARGIN * (ends.max > ends.min)
+        margin = MARGIN * (ends.max > ends.min)
         low, high = [ends.min - margin], [ends.max + margin]
         if yaws.periodic:
             low[0][1], high[0][1] = -1e4, 1e4

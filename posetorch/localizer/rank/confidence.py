@@ -95,6 +95,8 @@ def terms(judge: Judge, measures: dict[str, Tensor]) -> dict[str, Tensor]:
         "detail": measures["detail"].clamp(0, tuning.enough_detail),
         "area": measures["area"].log1p(),
     }
+    if sum(plane.drift > 0 for plane in judge.planes) == 1:  # Regions differ less without hues.
+        derived["mono"] = derived["bias"]
     if tuning.shift_weight and "shift" in measures:  # The part's brightness is known.
         derived |= {"painted": derived["bias"], "unlike": _unlike(judge, measures["shift"])}
     return measures | derived

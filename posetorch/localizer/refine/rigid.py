@@ -66,7 +66,8 @@ def fit_to_mesh(
         ranges = surface.read_ranges(shape, sight, pose, view, offset)
         deviation = surface.tolerance(shape, pose, tuning.judged, tuning)
         measures |= surface.measures(ranges, lines, deviation, tuning)
-        measures["misaligned"] = offset.norm(dim=2) * sight.camera.focal / pose.point[..., 2]
+        aside = offset.norm(dim=2) * sight.camera.focal / pose.point[..., 2]
+        measures["misaligned"] = aside if sight.moved is None else aside + sight.moved[:, None]
     own, shared = curvature[..., :6, :6], curvature[..., :6, 6:]
     information = own - shared @ torch.linalg.solve_ex(curvature[..., 6:, 6:], shared.mT).result
     return Fitted(pose, information, measures)

@@ -45,12 +45,14 @@ class Sight(NamedTuple):
         images: (n, C, H, W) float.
         depth: (n, 1, H, W) mm along z, and 0 where none was measured.
         corners: (n, 2) each window's first pixel in its frame.
+        moved: (n,) by how many pixels the depth was moved onto the images.
     """
 
     images: Tensor
     depth: Tensor | None
     corners: Tensor
     camera: Camera
+    moved: Tensor | None = None
 
     def grid(self, points: Tensor) -> Tensor:
         """(n, k, m, 2) where `points` (n, k, m, 3) are, with the window from -1 to 1."""
