@@ -337,6 +337,12 @@ def stereo(data, device):
         print(f"Depth{count}: median error {error.abs().median():.2f} px")
 
 
+def rightly_grasped(poses, truth):
+    """Within 3 pixels, 3 degrees of tilt and 2 of heading."""
+    errors = pose_errors(poses, truth)
+    return ((errors["translation"] < 3) & (errors["pitch"] < 3) & (errors["yaw"] < 2)).cpu()
+
+
 def grasp(data, device):
     """The grasp pipeline on 300 frames of the belt."""
     views = belt.belt(frames=300, device=device)
@@ -347,13 +353,26 @@ def grasp(data, device):
     for name, make in (("default", pt.GraspPipeline), ("paper", pt.GraspPipeline.paper)):
         model = make(axle.GEOMETRY).to(device).fit(views.split("train"))
         errors = pose_errors(poses := model.predict(test), test.poses)
-        right = (errors["translation"] < 3) & (errors["pitch"] < 3) & (errors["yaw"] < 2)
+        right = rightly_grasped(poses, test.poses)
         show(
             f"{name}: right {percent(right)}, within 10 px {percent(errors['translation'] < 10)},",
             poses,
             test.poses,
             *keys,
         )
+
+
+def shafts(data, device):
+    """The grasp pipeline on thin stepped shafts. Constants were chosen on the seeds under 10."""
+    for seed in range(10, 16):
+        part = belt.stepped_shaft(seed)
+        yaw = (-90, 90) if seed % 3 else (-180, 180)
+        taught = pt.render_belt_views(part, yaw=yaw, scale=axle.SCALE, device=device)
+        test = belt.belt_frames(80, 100 + seed, part)
+        poses = pt.GraspPipeline(part).to(device).fit(taught).predict(test)
+        right = rightly_grasped(poses, test.poses)
+        wrong = poses.found.cpu() & ~right
+        print(f"shaft {seed}: right {percent(right)}, found but wrong {percent(wrong)}", flush=True)
 
 
 def minima(data, device):
@@ -383,7 +402,7 @@ def minima(data, device):
         )
 
 
-BUILT_IN = {f.__name__: f for f in (axles, minima, plain, varied, clutter, grasp)}
+BUILT_IN = {f.__name__: f for f in (axles, minima, plain, varied, clutter, grasp, shafts)}
 REAL = {f.__name__: f for f in (photos, rejection, stereo, crops, meshes, lmo)}
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The grasp pipeline's steps against SciPy, and the whole of it on a belt."""
 
 import copy
+import itertools
 
 import numpy as np
 import pytest
@@ -38,16 +39,23 @@ def test_hough_finds_a_line(device):
 def test_chamfer_and_hausdorff_match_scipy(device):
     template, edges = (torch.rand(1, 11, 11) < 0.1).float(), torch.zeros(1, 40, 50)
     edges[:, 10:21, 20:31] = template
-    edges[0, 12, 22] = 1
+    template[0, 3:8, 3:8] = edges[0, 13:18, 23:28] = 0
+    edges[0, 15, 25] = 1  # A stray, at least 3 from any of the template's points.
     ours, theirs = (x[0].nonzero().numpy() for x in (template, edges))
     costs = functional.chamfer(edges.to(device), template.to(device), limit=99)
     assert costs[0, 0, 18, 21].item() == pytest.approx(
         cdist(np.add(ours, [13, 16]), theirs).min(axis=1).mean(), abs=1e-3
     )
-    placed = np.add(ours, [10, 20])
-    want = max(directed_hausdorff(placed, theirs)[0], directed_hausdorff(theirs, placed)[0])
-    least = functional.hausdorff(edges.to(device), template.to(device))
-    assert least.min().item() <= want + 0.02 and least[0, 0, 13:18, 23:28].isfinite().any()
+    distances = torch.full((40, 50), torch.inf)
+    for y, x in itertools.product(range(5, 35), range(5, 45)):
+        if len(within := edges[0, y - 5 : y + 6, x - 5 : x + 6].nonzero()):
+            placed = np.add(ours, [y - 5, x - 5])  # Its nearest edge may be outside the sub-image.
+            both = (directed_hausdorff(placed, theirs), directed_hausdorff(within, ours))
+            distances[y, x] = max(distance for distance, _, _ in both)
+    least = functional.hausdorff(edges.to(device), template.to(device))[0, 0].cpu()
+    assert distances.min() > 1
+    assert least.min().item() == pytest.approx(distances.min().item(), abs=0.02)
+    assert torch.equal(least.isfinite(), distances <= least.min())
     assert functional.chamfer(torch.zeros(1, 40, 50), template).min() > 7.9  # Nothing is no match.
 
 
@@ -65,6 +73,40 @@ def test_frames_of_a_belt(views, pipeline, device):
     assert got["found_percent"] == 100 and max(got["translation_max"], got["pitch_max"]) < 3
     limits = {"translation": 0.25, "pitch": 0.3, "yaw": 0.1, "height": 0.4}
     assert all(got[f"{name}_median"] < limit for name, limit in limits.items())
+
+
+@pytest.fixture(scope="module")
+def shaft():
+    """A thin shaft, made smaller to save time, and a model of it over a narrow range of angles."""
+    part = belt.stepped_shaft(2)
+    part = part.replace(vertices=part.vertices * 0.6)
+    taught = pt.render_belt_views(part, (8, 52), (-40, 40), scale=axle.SCALE)
+    return part, pt.GraspPipeline(part).fit(taught)
+
+
+def on_a_belt(part, pitch, yaw):
+    truth = pt.Poses(pitch=pitch, yaw=yaw, x=[120.0] * len(yaw), y=[130.0] * len(yaw))
+    frames = belt.with_axle(belt.empty_belts(len(yaw)), pitch, yaw, truth.x, truth.y, part)
+    return belt.exposed(frames[..., :240, :240]), truth
+
+
+def test_a_thin_shaft_is_recovered_from_a_start_that_slid_along_it(shaft, monkeypatch):
+    frames, truth = on_a_belt(shaft[0], torch.tensor([10.0, 20, 30]), torch.tensor([-30.0, 0, 25]))
+    slid = 25 * torch.stack([truth.yaw.deg2rad().cos(), truth.yaw.deg2rad().sin()], dim=1)
+    start = torch.column_stack([slid + torch.tensor([120, 130]), truth.pitch + 22, truth.yaw])
+    starts = torch.nn.functional.pad(start, (0, 1))[:, None].repeat(1, 6, 1)
+    monkeypatch.setattr("posetorch.grasp.steps.Finder._locate", lambda *_: starts)
+    got = pt.evaluate(shaft[1].predict(frames), truth)
+    assert got["found_percent"] == 100 and max(got["translation_max"], got["pitch_max"]) < 1.5
+
+
+def test_at_the_edge_of_the_angles_a_pose_is_right_or_says_why_not(shaft):
+    pitch, yaw = torch.tensor([[25.0, 40], [8, 10], [52, -20], [25, 45], [2, 10], [58, -20]]).T
+    frames, truth = on_a_belt(shaft[0], pitch, yaw)
+    poses = shaft[1].predict(frames)
+    assert poses.status == ["found"] * 3 + ["at the limit of the angles searched"] * 3
+    assert pt.evaluate(poses[:3], truth[:3])["external_max"] < 1.5
+    assert poses.score[3:].max() <= 0.25
 
 
 def test_no_axle_no_pose(pipeline):

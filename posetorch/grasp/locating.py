@@ -76,6 +76,18 @@ def distance_map(edges: Tensor) -> Tensor:
     return distances.masked_fill(blank[:, None, None], math.hypot(*edges.shape[1:]))
 
 
+def _near_distances(edges: Tensor, limit: float) -> Tensor:
+    """`distance_map`, but at most `limit`, in time proportional to that."""
+    squares = (edges <= 0).to(edges) * limit**2
+    for axis in (1, 2):
+        source, length = squares.clone(), edges.shape[axis]
+        for step in range(1, min(math.ceil(limit), length)):
+            for start in (0, step):
+                there = source.narrow(axis, step - start, length - step) + step**2
+                squares.narrow(axis, start, length - step).clamp_max_(there)
+    return squares.sqrt_()
+
+
 def _slide(images: Tensor, templates: Tensor, outside: float) -> Tensor:
     """(N, T, H, W): the sum of image times template, with its centre on each pixel."""
     if images.ndim != 3 or templates.ndim not in (3, 4):
@@ -103,9 +115,9 @@ def chamfer(edges: Tensor, templates: Tensor, limit: float = 8.0) -> Tensor:
     Returns:
         (N, T, H, W), with the template's pixel (h // 2, w // 2) on each pixel.
     """
-    sums = _slide(distance_map(edges).clamp_max(limit), templates, limit)
+    sums = _slide(_near_distances(edges, limit), templates, limit)
     points = templates.sum(dim=(-2, -1), keepdim=True)
-    return (sums / points).where(points > 0, limit)
+    return torch.addcdiv(limit * (points == 0), sums, points.clamp_min(1))
 
 
 def hausdorff(edges: Tensor, templates: Tensor, steps: int = 10) -> Tensor:

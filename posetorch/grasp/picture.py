@@ -82,6 +82,11 @@ def placed(centres: Tensor, turns: Tensor) -> Tensor:
     return torch.stack([turns, turns.flip(-1) * constants.like(turns, -1, 1), centres], dim=-1)
 
 
+def _weight(cover: Tensor) -> Tensor:
+    """How much each sample counts: fully, out to the part's blurred outline."""
+    return cover.clamp(0, 0.3) / 0.3
+
+
 def _between(table: Tensor, span: Span, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The two rows of `table` around each of `values` (...), and the second's share."""
     last = len(table) - (not span.periodic)
@@ -169,6 +174,30 @@ class Appearance(Record, kind="grasp.appearance"):
         upper, lower = (self.turns[r, y].lerp(self.turns[r, next_y], across) for r in (p, next_p))
         return functional.normalize(upper.lerp(lower, down), dim=-1)
 
+    def best_of(
+        self, frames: Atlas, centres: Tensor, tilts: Tensor, log_scale: Tensor, count: int
+    ) -> Tensor:
+        """(n, count, 5) the `tilts` (n, t, 2) whose coarse pictures correlate best with `frames`.
+
+        Each takes the best of the `centres` (n, c, 2), at `log_scale` (n,).
+        """
+        drawn = self.pictures[0]
+        gray, cover = drawn.at(self.spans, tilts).unbind(dim=-2)
+        turns = self.turn(tilts) * log_scale.exp()[:, None, None]
+        places = placed(*torch.broadcast_tensors(centres[:, None], turns[:, :, None]))
+        seen = frames.read(places, homogeneous(drawn.grid))[..., 0, :]
+        # The belt is what the samples that the part misses show; some of them are enough.
+        missed = seen[:, ::4, ::4].where(cover[:, ::4, None] < 0.03, torch.nan)
+        belt = missed.flatten(1).nanmedian(dim=1).values.nan_to_num()[:, None, None]
+        seen, expected, weight = seen - belt[..., None], gray - cover * belt, _weight(cover)
+        energy = (seen * seen) @ weight[..., None] * (expected**2 * weight).sum(2)[..., None, None]
+        fits = seen @ (expected * weight)[..., None] * (energy + 1e-12).rsqrt()
+        fit, place = fits[..., 0].max(dim=2)
+        best = fit.topk(min(count, fit.shape[1]), dim=1).indices
+        chosen = centres.take_along_dim(place.gather(1, best)[..., None], dim=1)
+        tilts = tilts.take_along_dim(best[..., None], dim=1)
+        return torch.cat([chosen, tilts, log_scale[:, None, None].expand(*best.shape, 1)], dim=2)
+
 
 class Overlay:
     """k guesses in each of n frames, as `poses` (n, k, 5): x, y, pitch, yaw, log scale."""
@@ -181,7 +210,7 @@ class Overlay:
         # The belt is what the samples that the part just misses show.
         self.belt = seen.where(cover < 0.03, torch.nan).nanmedian(dim=-1, keepdim=True).values
         self.belt = self.belt.nan_to_num(0)
-        self.weight = cover.clamp(0, 0.3) / 0.3
+        self.weight = _weight(cover)
         part = seen - (1 - cover) * self.belt
         self.gain = (part * gray).sum(dim=-1, keepdim=True) / (
             gray.square().sum(dim=-1, keepdim=True) + 1e-9

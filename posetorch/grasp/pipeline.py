@@ -44,7 +44,7 @@ class GraspPipeline(Estimator, kind="grasp"):
             out by eq. 14 and identifies its factors.
     """
 
-    batch_pixels = {"cpu": 2**20, "cuda": 2**25}  # noqa: RUF012
+    batch_pixels = {"cpu": 2**21, "cuda": 2**25}  # noqa: RUF012
 
     def __init__(
         self,

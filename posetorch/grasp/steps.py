@@ -1,7 +1,9 @@
 """The pipeline's first two steps on a batch of frames: locating, then the angles."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from torch.nn import functional
 
 from posetorch.bilinear.symmetric import PAPER_BETA
 from posetorch.core.errors import InputError
+from posetorch.core.graphs import each_tensor
 from posetorch.data.frames import Frames, to_float
 from posetorch.features import filters
 from posetorch.features.channels import Gray
@@ -21,7 +24,10 @@ from posetorch.grasp.training import Taught
 
 Locate = Callable[[Tensor], Any]
 SURE = 0.6  # The least score that gives a grasp point, whatever `min_score` is.
-_CLEAR = 0.8  # Under this score, the search is widened.
+# Under these scores, the search is widened: across the part, and along it.
+_FAIR, _CLEAR = 0.8, 0.92
+_ASTRAY = 0.3  # Under this score, the best template lies along the part more surely than the pose.
+_SLIDES, _SLIDE_REACH, _TILT_STEP = 15, 0.45, 5.0  # Places; radii each way; degrees.
 _PITCHES = 5  # Templates at each coarse yaw.
 _MOST_INSTANCES = 50
 
@@ -111,6 +117,39 @@ class Finder:
         across = functional.pad(torch.stack([-sin, cos], dim=-1), (0, 3)) * self.taught.radius / 7
         return torch.cat([poses + across, poses - across], dim=1)
 
+    def _along(self, levels: list[Atlas], poses: Tensor) -> Tensor:
+        """(n, 6, 5) the best guesses on the lines of `poses` (n, 5), at any tilt, either way round.
+
+        The edges of a thin part hardly change as it slides or tilts, so templates confuse these.
+        """
+        model, (pitch, yaw) = self.taught.appearance, self.taught.appearance.spans
+        pitches = pitch.nodes(1 + math.ceil((pitch.high - pitch.low) / _TILT_STEP))
+        yaws = yaw.unwrap(poses[:, 3:4] + poses.new_tensor([0, 180]))
+        yaws = yaws if yaw.periodic else yaws.clamp(yaw.low, yaw.high)
+        tilts = torch.stack(torch.broadcast_tensors(pitches.to(poses), yaws[..., None]), dim=-1)
+        slides = torch.linspace(-1, 1, _SLIDES).to(poses) * _SLIDE_REACH * self.taught.radius
+        centres = poses[:, None, :2] + slides[:, None] * model.turn(poses[:, None, 2:4])
+        return model.best_of(levels[0], centres, tilts.flatten(1, 2), poses[:, 4], 6)
+
+    def _retried(
+        self,
+        levels: list[Atlas],
+        best: tuple[Tensor, Tensor],
+        under: float,
+        guess: Callable[[list[Atlas], Tensor], Tensor],
+    ) -> None:
+        """Improve the `best` poses and scores in place, where they score `under` that.
+
+        `guess` maps the levels of those frames, and their rows, to other starts (m, k, 5).
+        """
+        poses, score = best
+        if len(rows := (score < under).nonzero()[:, 0]):
+            some = list(each_tensor(lambda samples: samples[rows], tuple(levels)))
+            again = self._overlay(some, guess(some, rows))
+            better = self._score(some, again)
+            poses[rows] = again.where((better > score[rows])[:, None], poses[rows])
+            score[rows] = better.maximum(score[rows])
+
     def segments(self, gray: Tensor, pose: Tensor) -> Tensor:
         """Eq. 14: (n, 15, 1, H, W), each frame's sub-image cut by the templates around `pose`."""
         taught = self.taught
@@ -175,13 +214,12 @@ class Finder:
             located = self._locate(edges, allowed, 1)
             poses = self._identify(gray, located[:, 0])
         score = self._score(levels, poses)
-        if taught.head is None and (doubted := score < _CLEAR).any():
+        if taught.head is None:
+            retry = partial(self._retried, levels, (poses, score))
             # With one side of the part lost in the belt, templates settle beside it.
-            some = [level._replace(samples=level.samples[doubted]) for level in levels]
-            again = self._overlay(some, self._beside(located[doubted]))
-            better = self._score(some, again)
-            poses[doubted] = again.where((better > score[doubted])[:, None], poses[doubted])
-            score[doubted] = better.maximum(score[doubted])
+            retry(_FAIR, lambda some, rows: self._beside(located[rows]))
+            lines = poses.where(score[:, None] > _ASTRAY, located[:, 0])
+            retry(_CLEAR, lambda some, rows: self._along(some, lines[rows]))
         return Steps(edges, located, poses, score * edges.flatten(1).any(dim=1))
 
     def _pixels(self, edges: Tensor) -> Tensor:
