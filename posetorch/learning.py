@@ -90,8 +90,9 @@ class ChannelModule(LightningModule):
         return DataLoader(places, self.batch_size, sampler=sampler, collate_fn=list)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        temperature = {"params": [self.log_temperature], "lr": _TEMPERATURE_RATE}
-        return torch.optim.Adam([{"params": self.channels.parameters()}, temperature], self.lr)
+        optimizer = torch.optim.Adam(self.channels.parameters(), self.lr)
+        optimizer.add_param_group({"params": [self.log_temperature], "lr": _TEMPERATURE_RATE})
+        return optimizer
 
     def on_train_epoch_start(self) -> None:
         """Renew the fit, and draw all that is random, so that no rank or resume changes it."""
@@ -99,7 +100,7 @@ class ChannelModule(LightningModule):
         fold = self.folds[self.current_epoch % len(self.folds)]
         self._rows = fold[torch.randperm(len(fold), generator=random)].tolist()
         rest = torch.ones(len(self.views), dtype=torch.bool).index_fill(0, fold, False)
-        self.model.to(self.device, self.dtype).fit(self.views[rest])
+        self.model.to(self.log_temperature).fit(self.views[rest])
         self._camera = self.model.camera_for(self.views, None)
         self._truth = self.model.state.placement.inward(self.views.poses, self._camera)
         count, (low, high) = len(self.views), _NEAR
@@ -119,7 +120,7 @@ class ChannelModule(LightningModule):
         nudges, wrong = self._nudges[rows] * steps, truth.repeat(1, self.wrong, 1)
         wrong[..., 2:5] = self._angles[rows]
         poses = [truth, own.where(own.isfinite(), truth), truth + nudges, truth - nudges, wrong]
-        return search.log_likelihood(torch.cat(poses, dim=1).to(self.device, self.dtype))
+        return search.log_likelihood(torch.cat(poses, dim=1).to(self.log_temperature))
 
     def training_step(self, places: list[int], *_: Any) -> Tensor:
         model, rows = self.model, [self._rows[place % len(self._rows)] for place in places]

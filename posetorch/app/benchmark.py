@@ -78,7 +78,7 @@ class Benchmark:
             if not file.exists():
                 started, (image,) = time.perf_counter(), first.views().batches()
                 camera = Camera(camera_of(first.cam_K).matrix, size=image.size[::-1])
-                options = data.teaching_options(cfg) | {"up": cfg.data.up or "z"}
+                options: dict[str, Any] = data.teaching_options(cfg) | {"up": cfg.data.up or "z"}
                 model = models.new_localizer(cfg, "bop").to(device)
                 model.teach_mesh(mesh_file(models_of(self.split), obj_id), camera, **options)
                 model.save(file)

@@ -72,7 +72,7 @@ def _worst_cases(outcomes: Sequence[Outcome], min_scores: Mapping[int, float]) -
 
 def _gathered(benchmark: Benchmark) -> tuple[list[Estimate], dict[Any, float], dict[int, float]]:
     """All jobs' estimates, each image's seconds, and each object's `min_score`."""
-    estimates, seconds = [], {}
+    estimates, seconds = [], dict[Any, float]()
     for job in range(benchmark.cfg.bop.jobs):
         outcome = json.loads(benchmark.piece(job, ".json").read_bytes())
         if "error" in outcome:

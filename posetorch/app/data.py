@@ -194,8 +194,8 @@ class Data:
                 "camera and one data.distance (in mm) go together to render a mesh; only a"
                 " localiser is taught with a camera and a range of distances, or none"
             )
-        options = teaching_options(self.cfg) | {"units": None, "seed": data.seed}
-        mesh, options = self._mesh(), options | {"camera": camera, "device": self.device}
+        mesh, options = self._mesh(), teaching_options(self.cfg)
+        options.update(units=None, seed=data.seed, camera=camera, device=self.device)
         return self._cached(lambda: render_views(mesh, **options), "mesh", camera)
 
     def _with_depth(self, views: Views, side: str, model: Estimator) -> Views:

@@ -31,7 +31,7 @@ _TEACHING: dict[str, Any] = {
     "count": 120,
 }
 # Each instance in the scene: its part; pitch, yaw and roll; and its place in mm.
-_SCENE = (
+_SCENE: Any = (
     ("a", (12, -10, 20), (-150, -95, 690)),
     ("b", (-8, 14, -35), (20, -100, 720)),
     ("c", (10, 8, 70), (160, 10, 680)),

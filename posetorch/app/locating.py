@@ -111,7 +111,7 @@ class _Rows:
 
 def _drawn(views: Views, tables: list[Poses], parts: Parts, camera: Any) -> Iterator[Tensor]:
     for row in range(len(views)):
-        picture = views[row]
+        picture: Any = views[row]
         for poses in tables:
             if len(own := poses[poses.column("image_index") == row]):
                 picture = draw(

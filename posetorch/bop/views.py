@@ -48,10 +48,10 @@ def _targets(views: Views) -> list[scoring.Target]:
     for row in torch.tensor(views.labels["target"]).nonzero()[:, 0].tolist():
         counted[ids[row]].append(row)
     targets = []
-    for key, rows in counted.items():
+    for (scene, image, part), rows in counted.items():
         view = views[rows[0]]
         view.camera = camera_of(view.labels["cam_K"][0])
-        targets.append(scoring.Target(*key, len(rows), truths[rows].double(), view))
+        targets.append(scoring.Target(scene, image, part, len(rows), truths[rows].double(), view))
     return targets
 
 

@@ -69,7 +69,8 @@ class KernelRidge(_OnThumbnails):
         angles = angles.to(thumbnails.device, torch.float64).deg2rad()
         targets, trials = torch.cat([angles.cos(), angles.sin()], dim=1), []
         for blur in _BLURS:
-            squared = torch.cdist(*[_blurred(thumbnails, blur)] * 2).square()
+            blurred = _blurred(thumbnails, blur)
+            squared = torch.cdist(blurred, blurred).square()
             for width, penalty in product(_WIDTHS, _PENALTIES):
                 gamma = width / float(squared.median().clamp_min(torch.finfo().eps))
                 kernel = (-gamma * squared).exp()
