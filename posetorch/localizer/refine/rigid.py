@@ -68,6 +68,9 @@ def fit_to_mesh(
         measures |= surface.measures(ranges, lines, deviation, tuning)
         aside = offset.norm(dim=2) * sight.camera.focal / pose.point[..., 2]
         measures["misaligned"] = aside if sight.moved is None else aside + sight.moved[:, None]
+    # The prior only kept the steps short: what no point fixes is hardly known.
+    loosened = constants.like(curvature, *[1 - tuning.loose**-2] * 6, 0, 0)
+    curvature = curvature - (_prior(shape, tuning, curvature) * loosened).diag_embed()
     own, shared = curvature[..., :6, :6], curvature[..., :6, 6:]
     information = own - shared @ torch.linalg.solve_ex(curvature[..., 6:, 6:], shared.mT).result
     return Fitted(pose, information, measures)
