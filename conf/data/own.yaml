@@ -14,6 +14,7 @@ image: null # One picture of a flat part to teach from.
 mask: null # The part in that picture, as a file;
 box: null # or as [x, y, width, height].
 origin: null # The pixel [x, y] whose place is reported; by default the centre.
+inverted: false # Also find it with dark and light swapped.
 symmetry: null # In the mesh's frame, such as z:4 or z:inf.
 builtin: null # A rendered part; conf/data lists them.
 options: {} # For that part's function.

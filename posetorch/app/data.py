@@ -54,7 +54,7 @@ _MESH_OPTIONS = {
     "size": None,
     "count": None,
 }
-_IMAGE_OPTIONS = ("mask", "box", "origin")
+_IMAGE_OPTIONS = ("mask", "box", "origin", "inverted")
 
 
 def plain(node: DictConfig) -> Any:

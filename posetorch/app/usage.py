@@ -49,6 +49,7 @@ APPLIES_TO = {
     "data.depth_scale": (*_LOCATING, "fit", "eval"),
     "data.exif": (*_LOCATING, "fit", "eval"),
     **dict.fromkeys(("data.image", "data.mask", "data.box", "data.origin"), ("fit",)),
+    "data.inverted": ("fit",),
 }
 
 OVERVIEW = """\
@@ -118,6 +119,7 @@ posetorch fit: learn a part, and save the model.
   data.image=FILE          One picture of a flat part.
   data.box=[x,y,w,h]       The part's box in it; or data.mask=FILE.
   data.origin=[x,y]        The pixel whose place is reported; by default the centre.
+  data.inverted=true       Also find it with dark and light swapped.
   data.path=FOLDER         Labelled views, listed in its poses.csv.
 {_MODELS}""",
     ),

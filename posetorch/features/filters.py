@@ -84,6 +84,13 @@ def gaussian_blur(planes: Tensor, sigma: float, stride: int = 1) -> Tensor:
     several = planes.shape[1] >= 4
     taps = constant(planes, _gaussian, sigma)
     padded = functional.pad(planes, (len(taps) // 2,) * 4, mode="replicate")
+    if planes.is_cpu and planes.shape[:2].numel() < 4:  # Sums are up to ten times quicker then.
+        for axis in (2, 3):
+            first, *shifted = padded.unfold(axis, len(taps), stride).unbind(dim=-1)
+            padded = first * taps[0]
+            for plane, tap in zip(shifted, taps[1:], strict=True):
+                padded.addcmul_(plane, tap)
+        return padded
     packed = (
         padded.contiguous(memory_format=torch.channels_last)
         if several

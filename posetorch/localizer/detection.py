@@ -1,5 +1,6 @@
 """Finding every instance: rounds of the search on what earlier rounds left unexplained."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from posetorch.localizer.estimator import Localizer
 
 EVEN = 0.5  # The score from which a pose is more likely right than wrong.
+_WIDEST = 12  # Times a schedule: choosing among hypotheses costs the square of their number.
+_FULL = 0.8  # After a round with a smaller share of new instances, few are left for the next.
 
 
 def detect_all(
@@ -57,7 +60,8 @@ def blank_instances(
     """For each of the `frames`, no instances yet."""
     usual = models[0].state.tuning.ranking.overlap
     share = usual if overlap is None else number("overlap", overlap, 0, 1)
-    return [Instances(frames.size, share, counts) for _ in frames.rows]
+    block = min(model.state.tuning.ranking.block for model in models)
+    return [Instances(frames.size, share, counts, block) for _ in frames.rows]
 
 
 def search_all(
@@ -103,8 +107,10 @@ def tabled(
     return Poses(**columns, found=[candidate is not None for candidate in candidates])
 
 
-def take_in(search: Search, finding: Finding, found: Sequence[Instances], part: int) -> None:
-    """Add the valid hypotheses of a `finding` to what is `found` in each frame."""
+def take_in(
+    search: Search, finding: Finding, found: Sequence[Instances], part: int, least: float = 0.0
+) -> None:
+    """Add the valid hypotheses of a `finding` that score `least` to what is `found`."""
     verdict, level = finding.verdict, search.pipeline.part.levels[-1]
     assert finding.alphas is not None
     poses, width = search.outcome.poses(verdict, search.camera), verdict.hypotheses.width
@@ -115,10 +121,10 @@ def take_in(search: Search, finding: Finding, found: Sequence[Instances], part: 
     ):
         frame, candidates = found[window.frame], []
         for column, ranking in enumerate(rankings):
-            if ranking > -torch.inf:
+            if ranking > -torch.inf and scores[row][column] >= least:
                 at = (row, column)
                 pixels = instances.covered(
-                    pose[at], finding.alphas[at], search.outcome.grid, level.cell
+                    pose[at], finding.alphas[at], search.outcome.grid, level.cell, frame.block
                 )
                 own = (poses, row * width + column, verdict, true[at], scores[row][column], ranking)
                 candidates.append(Candidate(*own, frame.blocks(pixels), part, window.index))
@@ -145,11 +151,16 @@ def _detect(search: Search, found: Sequence[Instances], part: int, min_score: fl
             if len(frame.of(part, tuning.confidence.sure)) != count
         ]
         for some in search.windows(rows, scales):
-            _rounds(search, some, found, part, least)
+            _rounds(search, some, found, part, least, min_score)
 
 
 def _rounds(
-    search: Search, some: list[Window], found: Sequence[Instances], part: int, least: float
+    search: Search,
+    some: list[Window],
+    found: Sequence[Instances],
+    part: int,
+    least: float,
+    min_score: float,
 ) -> None:
     """Search `some` windows again and again, each until a round adds no instance."""
     batch, pipeline = search.observe(some), search.pipeline
@@ -161,17 +172,22 @@ def _rounds(
         else (tuning.scaled, tuning.instances)
     )
     schedule = one if found[0].counts[part] == 1 else several
+    roomy = batch.contrasts.gains.shape[1] // schedule.area if schedule.area else 1
+    times = widest = min(max(roomy, 1), _WIDEST)
     while rows:
         before = [len(found[window.frame].of(part, least)) for window in some]
         claimed = torch.stack([_claimed(found[window.frame], window, least) for window in some])
         claimed = claimed.to(pipeline.like.dtype).to(pipeline.like.device, non_blocking=True)
         left = batch._replace(contrasts=pipeline.correlator.without(batch.contrasts, claimed))
-        take_in(search, search.attempt(schedule, left, some, rows), found, part)
+        finding = search.attempt(schedule.widened(times), left, some, rows)
+        take_in(search, finding, found, part, min_score)
         now = [len(found[window.frame].of(part, least)) for window in some]
         rows = [row for row in rows if before[row] < now[row] != found[0].counts[part]]
+        full = max(map(operator.sub, now, before)) > _FULL * finding.verdict.hypotheses.width
+        times = min(2 * times, widest) if full else max(times // 4, 1)
 
 
 def _claimed(frame: Instances, window: Window, least: float) -> Tensor:
-    left, top = (pixels // instances.BLOCK for pixels in window.corner)
-    rows, columns = (pixels // instances.BLOCK for pixels in window.form.size)
+    left, top = (pixels // frame.block for pixels in window.corner)
+    rows, columns = (pixels // frame.block for pixels in window.form.size)
     return frame.claimed(least)[None, top : top + rows, left : left + columns]

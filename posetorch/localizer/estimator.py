@@ -32,7 +32,9 @@ from posetorch.localizer.features.pyramid import ladder, rung
 from posetorch.localizer.features.wavelet import WaveletFeatures
 from posetorch.localizer.model import training
 from posetorch.localizer.model.charts import Charts
+from posetorch.localizer.model.flat import flat_part
 from posetorch.localizer.model.part import Part
+from posetorch.localizer.model.pattern import Pattern
 from posetorch.localizer.model.survey import make_extractor, placed, survey
 from posetorch.localizer.model.templates import Templates, make_templates
 from posetorch.localizer.model.training import Plan
@@ -50,6 +52,7 @@ _MIN_VIEWS = 4
 _SCALE_SLACK = 1.03  # How far refining may pass the sizes searched, so that the ends are not held.
 _ANY_SIZE = (0.02, 50.0)  # The scales that a given pose may have.
 _OTHER_CENTRE = 0.3  # Of a side: a principal point this far from the middle suggests a resize.
+_FOR_VIEWS = "taps radius levels L covariance rank varying search backbone".split()  # noqa: SIM905
 _SEVERAL = 3  # Frames in a row whose depth must be out of line before the user is told.
 
 
@@ -206,6 +209,7 @@ class Localizer(Estimator, kind="localizer"):
         box: Any = None,
         origin: Any = None,
         *,
+        inverted: bool = False,
         bgr: bool = False,
     ) -> Self:
         """Learn a flat part from one picture, for its x, y and roll; and scale, given `scales`.
@@ -215,8 +219,22 @@ class Localizer(Estimator, kind="localizer"):
             box: The x, y, width and height of the piece of the picture to learn.
             origin: The x and y in the picture of the point to report. By default the centre of
                 the `box`, or of the picture.
+            inverted: Also find the part with dark and light swapped.
         """
-        return self.fit(picture.read(image, mask, box, origin, bgr).views())
+        with self.computing():
+            self.remember(self._flat(picture.read(image, mask, box, origin, bgr), inverted))
+        return self
+
+    def _flat(self, shown: picture.Picture, inverted: bool = False) -> Part:
+        defaults = records.fields(type(self))
+        for name in _FOR_VIEWS:
+            if getattr(self, name) != defaults[name]:
+                raise InputError(f"{name}: applies to several views, not to one picture")
+        shown = shown.to(self._anchor)
+        part = flat_part(shown, shown.channel(self.channels), self.cell, inverted)
+        if self.rolls is not None:
+            part.templates = self._templates(part, part.taught_angles())
+        return part
 
     @property
     def mesh(self) -> Mesh | None:
@@ -246,7 +264,9 @@ class Localizer(Estimator, kind="localizer"):
         }
         return cls(**published | options)
 
-    def plan(self, views: Views) -> Plan:
+    def plan(self, views: Views) -> Plan | Part:
+        if len(views) == 1:
+            return self._flat(picture.of_view(views))
         if len(views) < (least := max(self.L or 0, _MIN_VIEWS)):
             raise InputError(f"too few views for the basis: it needs {least}, got {len(views)}")
         if self.backbone:
@@ -286,10 +306,12 @@ class Localizer(Estimator, kind="localizer"):
             metric and separate and views.mesh is not None,
         )
 
-    def reduce(self, frames: Frames, plan: Plan) -> Features:
-        return training.read_features(frames, plan)
+    def reduce(self, frames: Frames, plan: Plan | Part) -> Features:
+        return {} if isinstance(plan, Part) else training.read_features(frames, plan)
 
-    def solve(self, features: Features, views: Views, plan: Plan) -> Part:
+    def solve(self, features: Features, views: Views, plan: Plan | Part) -> Part:
+        if isinstance(plan, Part):
+            return plan
         levels = [
             training.fit_level(
                 plan,
@@ -383,9 +405,11 @@ class Localizer(Estimator, kind="localizer"):
     def _outcome(self, frames: Frames) -> Outcome:
         """The components that suit what the `frames` have."""
         part: Part = self.state
-        # What the user did not ask for by name may be left out: depth, and a mesh's colour.
+        # What the user did not ask for by name may be left out: depth, and a mesh's or
+        # a picture's colour.
         depth = frames.depth is not None or self.channels is not None
-        color = frames.images.shape[1] > 1 or self.channels is not None or part.shape is None
+        optional = part.shape is not None or isinstance(part.levels[0], Pattern)
+        color = frames.images.shape[1] > 1 or self.channels is not None or not optional
         key = (depth or not part.extractor.senses, color, self.outliers, self.refine)
         if key not in self._outcomes:
             with torch.inference_mode(False):  # So that gradients can pass through them.

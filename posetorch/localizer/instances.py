@@ -25,9 +25,9 @@ def alphas(part: Part, hypotheses: Hypotheses) -> Tensor:
     return level.covered(level.basis(hypotheses.pose[..., 3:5], hypotheses.chart))
 
 
-def covered(pose: Tensor, alpha: Tensor, grid: Tensor, cell: float) -> Tensor:
+def covered(pose: Tensor, alpha: Tensor, grid: Tensor, cell: float, block: int) -> Tensor:
     """(m, 2) pixels all over a part at `pose` (6,), from its `alphas` (M,) on the `grid`."""
-    count = math.ceil(_DENSITY * cell * float(pose[5].exp()) / BLOCK)
+    count = math.ceil(_DENSITY * cell * float(pose[5].exp()) / block)
     steps = ((torch.arange(count) + 0.5) / count - 0.5) * cell
     points = grid[:, alpha >= alpha.max() / 2, None] + torch.cartesian_prod(steps, steps).T[:, None]
     return (sampling.affine(pose) @ homogeneous(points.flatten(1))).T
@@ -70,17 +70,18 @@ class Instances:
     size: tuple[int, int]
     overlap: float
     counts: Sequence[int | None]
+    block: int = BLOCK
     candidates: list[Candidate] = field(default_factory=list)
     kept: list[Candidate] = field(default_factory=list)
 
     @property
     def _shape(self) -> tuple[int, int]:
-        return -(-self.size[0] // BLOCK), -(-self.size[1] // BLOCK)
+        return -(-self.size[0] // self.block), -(-self.size[1] // self.block)
 
     def blocks(self, pixels: Tensor) -> Tensor:
         """The blocks that have some of the `pixels` (m, 2)."""
         rows, columns = self._shape
-        x, y = ((pixels + 0.5) / BLOCK).floor().long().T
+        x, y = ((pixels + 0.5) / self.block).floor().long().T
         return (y * columns + x)[(x >= 0) & (x < columns) & (y >= 0) & (y < rows)].unique()
 
     def add(self, candidates: Iterable[Candidate]) -> None:

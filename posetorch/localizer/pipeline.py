@@ -21,11 +21,14 @@ from posetorch.localizer.features.pyramid import Memo, Pyramid, build_pyramid
 from posetorch.localizer.hypotheses import Hypotheses, joined, side_by_side, taken
 from posetorch.localizer.model.charts import Tilts, roll_excess
 from posetorch.localizer.model.part import Part
+from posetorch.localizer.model.pattern import Pattern
 from posetorch.localizer.propose.correlation import Contrasts, Correlation, Correlator
 from posetorch.localizer.propose.grid import best_node
 from posetorch.localizer.propose.restarts import restarts
 from posetorch.localizer.rank import confidence, selection
 from posetorch.localizer.rank.evidence import Judge
+from posetorch.localizer.rank.flat import FlatJudge
+from posetorch.localizer.refine.flat import FlatLikelihood
 from posetorch.localizer.refine.likelihood import Likelihood
 from posetorch.localizer.refine.sight import Rigid
 from posetorch.localizer.refine.solvers import SOLVERS, Refined
@@ -95,8 +98,10 @@ class Pipeline:
     def __init__(self, part: Part, outliers: float, refine: str) -> None:
         self.part, self.solver = part, SOLVERS[refine]
         self.traceable = refine == "lm" and part.templates is not None
-        self.likelihoods = [Likelihood(part, i, outliers > 0) for i in range(len(part.levels))]
-        self.judges = [Judge(likelihood, outliers) for likelihood in self.likelihoods]
+        flat = isinstance(part.levels[0], Pattern)
+        laying, judging = (FlatLikelihood, FlatJudge) if flat else (Likelihood, Judge)
+        self.likelihoods = [laying(part, i, outliers > 0) for i in range(len(part.levels))]
+        self.judges = [judging(likelihood, outliers) for likelihood in self.likelihoods]
         self.correlator = None if part.templates is None else Correlator(part)
         self.like = part.levels[0].grid
         self.tilts, self.log_radius = part.charts.tilts(), math.log(part.radius)
@@ -231,7 +236,7 @@ class Pipeline:
         low, high = (ends[0] if len(ends) == 1 else ends[hypotheses.chart]).unbind(dim=-2)
         ranges = (*zip(*self.tilts[0], strict=True), limits.scales)
         free = (True, True, True, *(least < most for least, most in ranges))
-        for between in self.likelihoods[1:-1] if stage.level else ():
+        for between in self.likelihoods[1:-1] if stage.level < 0 else ():
             hypotheses = hypotheses.at(
                 self.solver(between, scene, hypotheses, (low, high), free, stage).onward
             )

@@ -132,6 +132,7 @@ class Ranking(Record, kind="tuning.ranking"):
     # Only other angles are tried for one that scores this, where its ring deviates less than that.
     plain: tuple[float, float] = (0.8, 2.0)
     claimed: float = 0.45  # Of a cell: a frame's detail is erased where instances cover this much.
+    block: int = 2  # Pixels along the side of what an instance explains whole or not at all.
     hopeful: float = 0.4  # `detect` looks again after an instance that scores this.
 
 
@@ -204,6 +205,7 @@ class Schedule(Record, kind="tuning.schedule"):
         whitened: Whether what is common in the frame counts for little in the correlation.
         leaders: Given a mesh, at how many places the best pose is also tried turned over.
         rounds: Given a mesh, how many of the last `Fitting.rounds` it is fitted in; 0 for all.
+        area: The places that it suits. `detect` widens it for frames that have more.
     """
 
     stages: tuple[Stage, ...]
@@ -211,6 +213,7 @@ class Schedule(Record, kind="tuning.schedule"):
     whitened: bool = False
     leaders: int = 1
     rounds: int = 0
+    area: int | None = None
 
     def widened(self, times: float) -> "Schedule":
         """The same, with `times` as many hypotheses in all but its result."""

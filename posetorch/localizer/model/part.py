@@ -59,7 +59,8 @@ class Part(Record, kind="localizer.part"):
     def seen_with(self, depth: bool, color: bool) -> "Part":
         """The same part for frames that may lack depth or colour, and do not pay for them."""
         planes, channels = self.extractor.planes, self.extractor.channels
-        hues = range(1, 3) if not color and isinstance(channels[0], Color) else ()
+        each = 2 if planes[0].spin else 1  # A colour is a plane, or its gradient a pair.
+        hues = range(each, 3 * each) if not color and isinstance(channels[0], Color) else ()
         kept = [
             i for i, plane in enumerate(planes) if i not in hues and (depth or not plane.sensed)
         ]

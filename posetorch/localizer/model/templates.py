@@ -18,10 +18,10 @@ from posetorch.localizer.features.planes import Plane, alike, column
 from posetorch.localizer.features.sampling import unspin
 from posetorch.localizer.model.charts import Charts, roll_excess
 from posetorch.localizer.model.level import Level
+from posetorch.localizer.model.pattern import LOOK_SAMPLES, Pattern
 from posetorch.localizer.tuning import Proposing
 
 _TILT_STEP = 10.0  # No training view is further than this from a template, in degrees.
-_ROLL_STEP = 10
 _ENERGY, _MAX_RANK = 0.85, 160  # What the basis images keep of the templates.
 _MOST_TILTS, _SAMPLED = 512, 1500  # Templates at one roll; and those that the basis is fitted to.
 _OUTLINE_WEIGHT = 1.5  # Edges hold across changes of light and background; colours less.
@@ -56,11 +56,14 @@ def contrast(planes: Sequence[Plane], values: Tensor, tuning: Proposing) -> Tens
     limits = ((brightness if p.lit else direction if p.spin else hue,) for p in planes)
     sharpening = ((0 if p.lit else tuning.sharpening,) for p in planes)
     lit = column(planes, "lit", values)[..., None]
-    values = values.addcmul(lit, filters.gaussian_blur(values, tuning.nearby), value=-1)
+    if any(plane.lit for plane in planes):
+        values = values.addcmul(lit, filters.gaussian_blur(values, tuning.nearby), value=-1)
     values = values / constants.like(values, *limits)[..., None]
     kin = alike(planes, values, "lit").expand(len(values), -1, -1)
     lengths = constants.like(values, 1.0).baddbmm(kin, values.square().flatten(2))
     values = values * lengths.rsqrt().view_as(values)
+    if not tuning.sharpening:
+        return values
     blurred = filters.gaussian_blur(values, tuning.nearby)
     return values.addcmul(constants.like(values, *sharpening)[..., None], blurred, value=-1)
 
@@ -82,25 +85,10 @@ def _distinct(directions: Tensor, symmetries: Tensor) -> Tensor:
     return kept
 
 
-def make_templates(
-    planes: Sequence[Plane],
-    level: Level,
-    charts: Charts,
-    angles: Tensor,
-    rolls: tuple[float, float] | None,
-    tuning: Proposing,
-    symmetries: Tensor | None = None,
-) -> Templates:
-    """Templates near all the training `angles` (n, 3), at each allowed roll.
-
-    Views that the `symmetries` (S, 3, 3) make alike share one, if any roll is allowed.
-    """
-    if symmetries is not None and rolls is None:
-        angles = angles[_distinct(direction(angles[:, 1:]), symmetries)]
-    home = charts.home(angles)
-    tilts = charts.inside(angles, home)[:, 1:]
-    rows = spaced(tilts, home, _TILT_STEP, _MOST_TILTS)
-    design = level.basis(tilts[rows], home[rows])
+def _means(
+    planes: Sequence[Plane], level: Level, design: Tensor, tuning: Proposing
+) -> tuple[Tensor, Tensor]:
+    """The mean (n, C, side, side) at each `design`, as correlated; and the planes' weights."""
     mean = level.density.mean(design)
     alpha = level.covered(design)[:, None]
     # The background is taken to be as bright as the part, and otherwise blank.
@@ -120,17 +108,47 @@ def make_templates(
     support[y, x] = 1
     pictures = contrast(planes, pictures, tuning) * support * weights
     pictures = pictures - support * pictures.sum(dim=(2, 3), keepdim=True) / support.sum()
+    return pictures, weights
 
-    steps = torch.arange(-reach, reach + 1).to(mean) / (reach + 0.5)
+
+def make_templates(
+    planes: Sequence[Plane],
+    level: Level,
+    charts: Charts,
+    angles: Tensor,
+    rolls: tuple[float, float] | None,
+    tuning: Proposing,
+    symmetries: Tensor | None = None,
+) -> Templates:
+    """Templates near all the training `angles` (n, 3), at each allowed roll.
+
+    Views that the `symmetries` (S, 3, 3) make alike share one, if any roll is allowed.
+    """
+    if symmetries is not None and rolls is None:
+        angles = angles[_distinct(direction(angles[:, 1:]), symmetries)]
+    home = charts.home(angles)
+    tilts = charts.inside(angles, home)[:, 1:]
+    rows = spaced(tilts, home, _TILT_STEP, _MOST_TILTS)
+    if isinstance(level, Pattern) and level.looks is not None:
+        pictures, weights = (
+            contrast(planes, level.looks, tuning),
+            level.grid.new_ones(len(planes), 1, 1),
+        )
+        rows, reach = rows.expand(len(pictures)), pictures.shape[-1] // LOOK_SAMPLES // 2
+    else:
+        pictures, weights = _means(planes, level, level.basis(tilts[rows], home[rows]), tuning)
+        reach = pictures.shape[-1] // 2
+    side, apart = 2 * reach + 1, 4 * tuning.turn
+    steps = torch.arange(-reach, reach + 1).to(pictures) / (reach + 0.5)
     square = torch.cartesian_prod(steps, steps).flip(1).T
     turned, kept = [], []
-    for roll in range(-180, 180, _ROLL_STEP):
-        back = mean.new_tensor(-roll)
+    for roll in (index * apart - 180 for index in range(round(360 / apart))):
+        back = pictures.new_tensor(-roll)
         here = functional.pad(tilts[rows], (1, 0), value=roll)
         allowed = torch.ones_like(rows, dtype=torch.bool)
         if rolls is not None:
             excess = roll_excess(charts.outside(here, home[rows]), rolls)
-            allowed = excess <= _ROLL_STEP / 2
+            allowed = excess <= apart / 2
         grid = (rotations.in_plane(back) @ square).T.expand(len(rows), 1, -1, -1)
         values = functional.grid_sample(pictures, grid, "bicubic", align_corners=False)
         turned.append(unspin(planes, values[:, :, 0], back)[allowed])
@@ -141,6 +159,6 @@ def make_templates(
     rank = int((singular.square().cumsum(0) < _ENERGY * len(sample)).sum()) + 1
     axes = axes[:, : 8 * math.ceil(rank / 8)]
     mixes = functional.normalize(bank @ axes, dim=1).T
-    kernels = axes.T.reshape(-1, mean.shape[1], side, side)
+    kernels = axes.T.reshape(-1, pictures.shape[1], side, side)
     poses = torch.cat(kept)
     return Templates(kernels, mixes, poses[:, :3], poses[:, 3].long(), weights)

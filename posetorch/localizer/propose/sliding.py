@@ -1,6 +1,7 @@
 """Correlating planes with many kernels, in tiles of the frequency domain."""
 
 import math
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -9,6 +10,9 @@ from torch.nn import functional
 from posetorch.core import constants
 
 _TILES = range(24, 257, 8)  # The sides on offer. Each one used keeps its own spectra.
+_TRANSFORM = (
+    600  # A plane's forward transform, for each frequency, in the inverse's multiplications.
+)
 _CACHED = 2**21  # The products that stay in a CPU's cache.
 
 
@@ -30,9 +34,27 @@ def _inverse_across(tile: int, kept: int) -> Tensor:
 
 
 def _spectra(planes: Tensor, tile: int) -> Tensor:
-    """(frequencies, m, C, 2) of `planes` (..., C, h, w), column by column."""
-    parts = torch.view_as_real(torch.fft.rfft2(planes, (tile, tile)))
-    return parts.flatten(0, -5).permute(3, 2, 0, 1, 4).flatten(0, 1)
+    """(frequencies, m, C, 2) of `planes` (m, C, h, w), column by column."""
+    spectra = torch.fft.rfft2(planes, (tile, tile)).permute(3, 2, 0, 1)
+    return torch.view_as_real(spectra.contiguous()).flatten(0, 1)
+
+
+@cache
+def _tiling(size: tuple[int, int], reach: int, forward: float) -> tuple[int, int]:
+    """The side of a tile, and of the places that it keeps, that take the least work.
+
+    `forward` is each kernel's share of the work on a frequency before the inverse transform.
+    """
+    options = []
+    for tile in _TILES:
+        # A lone tile wraps round into its own margin.
+        alone = max(*size, reach + 1) + reach <= tile
+        if (step := max(size) if alone else tile - 2 * reach) > 0:
+            count = math.prod(-(-side // step) for side in size)
+            options.append(
+                (count * (2 * step * tile**2 + step**2 * tile + forward * tile**2), tile, step)
+            )
+    return min(options)[1:]
 
 
 class Slider:
@@ -56,32 +78,23 @@ class Slider:
             self._held[tile, rank] = torch.stack(parts, dim=1).contiguous()
         return self._held[tile, rank]
 
-    def _tiling(self, size: tuple[int, int]) -> tuple[int, int]:
-        """The side of a tile, and of the places that it keeps, that take the least work."""
-        options = []
-        for tile in _TILES:
-            # A lone tile wraps round into its own margin.
-            alone = max(*size, self.reach + 1) + self.reach <= tile
-            if (step := max(size) if alone else tile - 2 * self.reach) > 0:
-                count = math.prod(-(-side // step) for side in size)
-                work = 2 * step * tile**2 + step**2 * tile + 4 * self.kernels.shape[1] * tile**2
-                options.append((count * work, tile, step))
-        return min(options)[1:]
-
     def __call__(self, planes: Tensor, rank: int | None = None) -> Tensor:
         """(n, h, w, rank) for the first `rank` kernels, with 0 beyond the `planes` (n, C, h, w)."""
         (height, width), rank = planes.shape[2:], len(self.kernels[:rank])
-        tile, step = self._tiling((height, width))
+        tile, step = _tiling((height, width), self.reach, planes.shape[1] * (4 + _TRANSFORM / rank))
         ends = [tile - self.reach - step + -side % step for side in (width, height)]
         wide = functional.pad(planes, (self.reach, ends[0], self.reach, ends[1]))
         tiles = wide.unfold(2, tile, step).unfold(3, tile, step).permute(0, 2, 3, 1, 4, 5)
         down = constants.constant(planes, _inverse_down, tile, step).expand(tile // 2 + 1, -1, -1)
         across = constants.constant(planes, _inverse_across, tile, step)
-        spectra = _spectra(tiles, tile).flatten(2)
-        some = max(1, _CACHED // (rank * tile**2)) if planes.is_cpu else spectra.shape[1]
+        listed = tiles.flatten(0, 2)
+        some = max(1, _CACHED // (rank * tile**2)) if planes.is_cpu else len(listed)
         pieces = []
-        for run in spectra.split(some, dim=1):
-            products = (run[:, None] @ self._multipliers(tile, rank)).view(len(down), 2 * tile, -1)
+        for run in listed.split(some):
+            spectra = _spectra(run, tile).flatten(2)
+            products = (spectra[:, None] @ self._multipliers(tile, rank)).view(
+                len(down), 2 * tile, -1
+            )
             values = across @ (down @ products).view(tile + 2, -1)
             pieces.append(values.view(step, step, -1, rank).permute(2, 1, 0, 3))
         whole = pieces[0] if len(pieces) == 1 else torch.cat(pieces)

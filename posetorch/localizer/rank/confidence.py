@@ -59,6 +59,7 @@ def measures(judge: Judge, match: Match, evidence: Evidence, scene: Scene) -> di
     """
     likelihood = judge.likelihood
     kept = {name: value for name, value in evidence._asdict().items() if value is not None}
+    kept |= kept.pop("more", {})
     if match.around.busy is not None:  # A sensor's noise on the wall is no clutter.
         shares = ((not plane.sensed) / likelihood.level.ring.shape[1] for plane in judge.planes)
         busy = match.around.busy.flatten(2)

@@ -21,12 +21,14 @@ class Evidence(NamedTuple):
         detail: The peak-to-sidelobe ratio of the correlation of fine detail.
         area: The cells that it covers. Chance has more tries at a small match than a large one.
         shift: (n, k) of its brightness from the views', in units of noise, if it may shift.
+        more: Further measures for the score, by name.
     """
 
     fit: Tensor
     detail: Tensor
     area: Tensor
     shift: Tensor | None
+    more: dict[str, Tensor] | None = None
 
 
 class Judge:

@@ -16,6 +16,7 @@ from posetorch.localizer.features import sampling
 from posetorch.localizer.hypotheses import Hypotheses
 from posetorch.localizer.model.level import backdrop
 from posetorch.localizer.model.part import Part
+from posetorch.localizer.model.pattern import Pattern
 from posetorch.localizer.scene import Scene
 from posetorch.search import overlay
 from posetorch.search.levenberg import Linearization
@@ -130,7 +131,7 @@ class Likelihood:
         self.ringed = homogeneous(torch.cat([grid, self.level.ring], dim=1))
         # One product gives the mean and, after it, one less alpha.
         table, self.bias = self.density.coefficients, None
-        if self.level.alpha is not None:
+        if self.level.alpha is not None and not isinstance(self.level, Pattern):
             table = torch.cat([table, -self.level.alpha], dim=1)
             self.bias = functional.pad(torch.ones_like(grid[0]), (self.density.variance.numel(), 0))
         self.table, self.active = table.flatten(1), self.level.basis.active()
