@@ -86,14 +86,13 @@ class Outcome:
         low, high = map(math.log, limits.scales)
         room = (pose[..., 5] - low).minimum(high - pose[..., 5]) + (low == high)
         if verdict.rigid is None:
-            score = self.odds(verdict).sigmoid()
-            # An untaught tilt ends just past the last view taught, where it fits only in part.
-            margin = _HELD + MARGIN * (measures["fit"] < tuning.ranking.certain)
             beyond = self.charts.beyond(pose[..., 2:5], self.pipeline.tilts)
-            causes = {Reason.ANGLE_LIMIT: beyond > -margin, Reason.SIZE_LIMIT: room < _HELD}
-            score = score.where(
-                ~torch.stack([*causes.values()]).any(dim=0), score * tuning.confidence.at_limit
-            )
+            # An untaught tilt ends just past the last view taught, where it fits only in part.
+            past = (beyond > -MARGIN) & (measures["fit"] < tuning.ranking.certain)
+            score = (self.odds(verdict) - tuning.confidence.past_views * past).sigmoid()
+            held = (beyond > -_HELD) | (room < _HELD)
+            score = score.where(~held, score * tuning.confidence.at_limit)
+            causes = {Reason.ANGLE_LIMIT: past | (beyond > -_HELD), Reason.SIZE_LIMIT: room < _HELD}
             if camera is not None and "further" in measures:
                 gain = self._gain(pose, measures, camera)
                 causes[Reason.DEPTH] = ~(gain.log().abs() < tuning.ranking.contradiction)

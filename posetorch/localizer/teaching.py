@@ -15,7 +15,7 @@ from posetorch.localizer.model.part import Part, Reach
 from posetorch.localizer.model.shape import DRAWN_FACES, MOST_FACES, make_shape
 from posetorch.localizer.model.surface import simplified
 from posetorch.localizer.sizes import AROUND_TAUGHT
-from posetorch.localizer.tuning import Ranking, Tuning
+from posetorch.localizer.tuning import Confidence, Ranking, Tuning
 from posetorch.render.cad import extent, read_mesh
 from posetorch.render.mesh import Mesh
 from posetorch.render.views import render_views
@@ -24,6 +24,7 @@ _RADII = (18.0, 36.0)  # Pixels: the part is drawn as the camera sees it, but wi
 _USUAL_SPAN = 1 / 3  # Of the frame's short side, for the perspective of a part at any distance.
 _VIEWS, _LEAST_VIEWS = 1100, 200  # For the whole sphere: two for each kernel. And for any range.
 _PLAIN = 0.02  # Colours that deviate less are a material's name, more than the part's look.
+_UNTAUGHT = 2.0  # `Confidence.untaught` for a part whose sides differ only in shape.
 _FREE_DRIFT = 30.0  # In units of noise: any brightness and any hue.
 
 
@@ -111,7 +112,9 @@ def compact(part: Part) -> Part:
 
 def tuning_for(mesh: Mesh) -> Tuning:
     """The constants for a part that is taught from this `mesh`."""
-    return Tuning(ranking=Ranking(shift_weight=0.0)) if is_plain(mesh) else Tuning()
+    if not is_plain(mesh):
+        return Tuning()
+    return Tuning(ranking=Ranking(shift_weight=0.0), confidence=Confidence(untaught=_UNTAUGHT))
 
 
 def is_plain(mesh: Mesh) -> bool:

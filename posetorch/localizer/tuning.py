@@ -152,7 +152,10 @@ class Confidence(Record, kind="tuning.confidence"):
     mesh: dict[str, float] = field(default_factory=lambda: _fitted("mesh"))
     # Another pose is a rival within this many radii, if it is drawn this many diameters apart.
     rival: tuple[float, float] = (0.4, 0.2)
-    untaught: float = 1.5  # Log odds against angles that the user did not ask for.
+    # Log odds against angles that the user did not ask for. A painted part's are higher, since
+    # another side would hardly show the same colours.
+    untaught: float = 4.0
+    past_views: float = 0.7  # Those against a partial fit beyond the outermost view.
     at_limit: float = 0.25  # The share of poses held at a limit of the search that are right.
     tilt_slack: float = 5.0  # Degrees that the mesh may take a pose beyond the tilts taught.
     disagreeing: float = 0.35  # From this share of depth that is not the part's, it is the cause.
