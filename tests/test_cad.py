@@ -82,7 +82,9 @@ def test_rough_poses_are_refined_and_their_covariance_holds(scene):
         assert_right(poses, truths, degrees, share)
         error = errors(poses, truths)[..., None]
         squares = (error.mT @ torch.linalg.solve(poses.covariance, error)).flatten()
-        assert chi2.ppf(0.01, 6) < squares.median() < chi2.ppf(0.99, 6)
+        assert squares.max() < chi2.ppf(0.999, 6)
+        deviations = poses.covariance.diagonal(dim1=1, dim2=2).sqrt()
+        assert deviations[:, :3].max() < degrees and (deviations[:, 5] < share * poses.z).all()
 
 
 def test_rough_poses_that_are_no_poses(scene):

@@ -1,11 +1,14 @@
 """The notebooks run, and so do the README's and the docs' Python examples."""
 
+import json
 import re
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 import posetorch as pt
+from posetorch.datasets import tabletop
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -15,10 +18,23 @@ PAGES = {
 }
 
 
+@pytest.fixture
+def workbench(folder, figurine, monkeypatch):
+    """The files that the pages read, beside the folder of views "duck"."""
+    monkeypatch.chdir(folder.parent)
+    (mesh, model), camera = figurine(1), tabletop.CAMERA
+    pytest.importorskip("trimesh").Trimesh(mesh.vertices, mesh.faces).export("part.stl")
+    Path("camera.json").write_text(json.dumps({"camera_matrix": camera.matrix.tolist()}))
+    truth, plain = tabletop.random_transforms(1, (500, 520), 0), tabletop.Conditions(clutter=0.3)
+    image, depth = tabletop.photograph([mesh], truth, plain, 0)
+    Image.fromarray(image.permute(1, 2, 0).numpy()).save("frame.png")
+    Image.fromarray(depth.numpy().astype("uint16")).save("depth.png")
+    model.save("part.safetensors")
+    figurine(2)[1].save("other.safetensors")
+
+
 @pytest.mark.parametrize("page", PAGES)
-def test_a_pages_examples_run_in_order(page, folder, monkeypatch):
-    monkeypatch.chdir(folder.parent)  # The pages read the folder of views "duck".
-    pytest.importorskip("trimesh").creation.box((90, 60, 30)).export("part.stl")
+def test_a_pages_examples_run_in_order(page, workbench):
     names = {}
     for block in PAGES[page]:
         exec(block, names)

@@ -151,7 +151,7 @@ class Outcome:
             aside = tuning.bias * point[..., 2:] / camera.focal
             degrees = (aside / shape.radius).rad2deg()
             floor = torch.cat([degrees.expand_as(point), aside.expand_as(point)], dim=2).square()
-            along = point * aside / shape.radius  # A wider outline is a nearer part.
+            along = point * aside * (tuning.width_bias / tuning.bias / shape.radius)
             if "depth_known" in verdict.measures:
                 along = along * (1 - verdict.measures["depth_agrees"][..., None])
             along = functional.pad(along, (3, 0))

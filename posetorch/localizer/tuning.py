@@ -81,9 +81,11 @@ class Fitting(Record, kind="tuning.fitting"):
     agreeing: float = 1.5  # Deviations within which depth bears a pose out.
     contradiction: float = 0.3  # Depth this far off the apparent size, in log, is another thing's.
     # Errors along an outline are not independent, so the covariance is this many times wider;
-    # and no mesh is drawn truer than this many pixels.
-    correlated: float = 1.0
-    bias: float = 0.15
+    # no mesh is drawn truer than this many pixels; and shading moves a whole outline by this many,
+    # which is taken for a change of distance.
+    correlated: float = 1.2
+    bias: float = 0.05
+    width_bias: float = 0.2
     loose: float = 10.0  # What no point fixes may be off by this many of the `prior`'s steps.
     # The deviations of one round's step: in degrees; in radii aside and away; and that of all
     # the offset between depth and colour.
