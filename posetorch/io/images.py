@@ -88,7 +88,8 @@ def _read_tiff(file: Path, exif: str) -> np.ndarray:
         orientation = page.tags.valueof("Orientation", 1)
         if page.samplesperpixel == 1 and page.bitspersample > 8:  # Pillow misreads some of these.
             return _oriented(_narrowed(page.asarray()), orientation, exif, file)
-    with Image.open(file, formats=_FORMATS) as image:
+    # Given a name, Pillow 11 maps a turned TIFF into memory with its sides swapped.
+    with file.open("rb") as stream, Image.open(stream, formats=_FORMATS) as image:
         pixels = _pixels(image)  # Already upright.
     if _turns(orientation, exif, file):
         return pixels
