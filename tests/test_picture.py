@@ -132,6 +132,12 @@ def test_tiny_long_and_large_parts(size, pixels, degrees):
     assert_at(model.detect(scene(shown, true, (side, side))), true, pixels, degrees)
 
 
+def test_a_long_tapered_part_is_placed_along_its_length():
+    shown, true = flat.part("stamping", (30, 300), 1000), [(184.0, 185.5, 82.7)]
+    model = pt.Localizer.from_image(flat.template(shown))
+    assert_at(model.detect(scene(shown, true, (370, 370))), true, 0.1)
+
+
 def test_sixteen_bits_and_colour(tmp_path):
     shown = flat.part("board", SIZE, color=True)
     gray = (0.299 * shown[0] + 0.587 * shown[1] + 0.114 * shown[2])[None]
@@ -141,6 +147,7 @@ def test_sixteen_bits_and_colour(tmp_path):
     model = pt.Localizer.from_image(flat.template(shown))
     assert_at(model.detect(scene(shown)), POSES)
     assert_at(model.detect(grays), POSES)
+    assert_at(model.detect(grays / (16 * 255)), POSES)  # 12 bits in a 16-bit file.
 
 
 def test_every_one_of_many_instances_is_found_or_as_many_as_counts():
@@ -199,6 +206,7 @@ def test_the_likelihood_peaks_at_the_pose():
     [
         ({"image": torch.full(SIZE, 0.4)}, "blank"),
         ({"image": torch.full((4, *SIZE), 1.0)}, "blank"),
+        ({"image": flat.photographed(torch.full(SIZE, 0.4))}, "blank but for noise"),
         ({"image": torch.rand(4, 4)}, "at least 36 pixels"),
         ({"image": torch.rand(2, 1, *SIZE)}, "one picture, got 2"),
         ({"mask": torch.zeros(SIZE)}, "check the picture, and its mask"),

@@ -14,6 +14,7 @@ WEIGHTS = files("posetorch.localizer").joinpath("flat_confidence.json")  # By ex
 _RIM_STEP = 1.2  # Coarse cells that the rim moves from one template to the next.
 _ALIKE = 0.75  # A turned template that correlates this well may outscore the right one.
 _MANY, _MOST_RIVALS = 3, 32  # More rivals differ only in a detail, as a gear's teeth do.
+_LONG = 31  # Coarse cells along a part that is about five times as long as it is wide.
 _PEAKS = 5  # Peaks of the correlation that are ranked, for each place that is refined.
 _PLACES = 4096  # Those that meet every template: all of a small frame's.
 
@@ -49,7 +50,7 @@ def _ranking(proposing: Proposing, cell: float) -> Ranking:
         place=0.3,  # Long parts lie side by side.
         plain=(2.0, 0.0),  # Never: another place may always fit better.
         claimed=0.1,  # Gradients reach beyond what the part covers.
-        block=max(2, math.ceil(cell)),
+        block=max(2, math.ceil(1.5 * cell)),  # One sample of each cell then fills the blocks.
         hopeful=0.05,  # A round is cheap.
     )
 
@@ -64,11 +65,13 @@ def _rivals(templates: Templates, proposing: Proposing) -> int:
     return min(max(runs, int(alike.sum()) // 2), _MOST_RIVALS)
 
 
-def _ending(sharp: bool, keep: int | None) -> tuple[Stage, ...]:
-    """Given a `sharp` third level, poses end there, but they are judged on the second."""
-    if not sharp:
-        return (Stage(1, 3, keep=keep, boost=1.0),)
-    return Stage(1, 2, keep=keep, boost=1.0), Stage(2, 2, boost=1.0), Stage(1, 1, boost=0.0)
+def _ending(keep: int | None, sharp: bool, long: bool) -> tuple[Stage, ...]:
+    """Given a `sharp` third level, poses end there, but they are judged on the second.
+
+    A `long` part slides slowly along itself, so it takes more steps.
+    """
+    fine = Stage(1, 3 - sharp + 4 * long, keep=keep, boost=1.0)
+    return (fine, Stage(2, 2, boost=1.0), Stage(1, 1, boost=0.0)) if sharp else (fine,)
 
 
 def _search(places: int, rivals: int, ending: tuple[Stage, ...]) -> Schedule:
@@ -84,7 +87,8 @@ def _search(places: int, rivals: int, ending: tuple[Stage, ...]) -> Schedule:
 
 def tuning(proposing: Proposing, templates: Templates, sharp: bool, cell: float) -> Tuning:
     """For a part whose fine level has that `cell`, and which may have a `sharp` one."""
-    rivals, one = _rivals(templates, proposing), _ending(sharp, 1)
+    rivals, long = _rivals(templates, proposing), templates.kernels.shape[-1] > _LONG
+    one, each = (_ending(keep, sharp, long) for keep in (1, None))
     quick = Stage(0, 2 + (rivals > _MANY), keep=2 + rivals // 2, rotations=3 + rivals)
     return Tuning(
         proposing=proposing,
@@ -95,7 +99,7 @@ def tuning(proposing: Proposing, templates: Templates, sharp: bool, cell: float)
         thorough=_search(16, rivals, one),
         scaled=_search(24, rivals, one),
         boxed=_search(6, rivals, one),
-        instances=replace(_search(5, rivals, _ending(sharp, None)), area=_PLACES),
+        instances=replace(_search(5, rivals, each), area=_PLACES),
         given=Schedule((Stage(0, 6), Stage(1, 2), *one)),
         followed=Schedule((Stage(0, 3), *one)),
     )

@@ -35,6 +35,7 @@ _KEPT, _SHRUNK = 0.4, 0.7
 _SHARP_CELL, _SHARPER, _SHARP_POINTS = 3.0, 4.0, 700
 _BORDERING = 10.0  # A cell at a picture's border says this many times less of its usual edge.
 _LEAST_OUTLINE = 0.1  # Of the full range: a masked part with fainter edges is found by its outline.
+_NOISE = (1 / 255, 0.1)  # Edges lower than this, and than this share of the range, are noise.
 # Interpolation shifts an edge by a share of a sample that depends on its phase among them. On a
 # lattice that is askew to them, by this spacing and these degrees, the shifts cancel.
 _ASKEW = (1.06, 21.0)
@@ -148,6 +149,8 @@ def flat_part(picture: Picture, channel: Channel, cell: float | None, inverted: 
     cells, angles = _cells(picture, channel, cell), picture.pose[None, 2:5]
     canvas, matching = Canvas(picture, channel, cells), Matching(inverted=inverted)
     coarse, fine, *sharp = (_pattern(canvas, index, matching) for index in range(len(cells)))
+    if coarse.unit / canvas.peaks[0] < min(_NOISE[0], _NOISE[1] * canvas.span):
+        raise InputError("the picture is blank but for noise; it has no edge to find the part by")
     extractor = GradientFeatures.of(channel, cells, coarse.unit)
     levels = [replace(level, unit=level.unit / coarse.unit) for level in (coarse, fine, *sharp)]
     charts, proposing = Charts.over(angles, False), flat_tuning.proposing(coarse, canvas.radius)

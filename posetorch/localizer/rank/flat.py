@@ -49,7 +49,7 @@ class FlatJudge(Judge):
         cosine, share = self._cosines(features, match.expected, wanted), weight / area
         fit, area = (cosine * share).sum(dim=(2, 3)).clamp(0, 1), area[:, :, 0, 0]
         evidence = Evidence(fit, fit * area.sqrt(), area, None)
-        if self.likelihood.mirrored is None:  # Only the fine level gives a verdict.
+        if moved or self.likelihood.mirrored is None:  # These stages rank, and give no verdict.
             return evidence
         misfit = energy(features - match.expected) / (wanted + self.matching.faint**2)
         near = (1 + (misfit / self.matching.unlike**2).square()).reciprocal()
