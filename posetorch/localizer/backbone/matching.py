@@ -53,34 +53,36 @@ def _read(maps: Tensor, size: tuple[int, int], places: Tensor) -> Tensor:
     return values.view(places.shape[:3])
 
 
-def _voted(bank: Whitened, maps: Tensor, look: Look, tries: Tensor, growth: float) -> Tensor:
+def _voted(bank: Whitened, maps: Tensor, look: Look, tries: Tensor) -> Tensor:
     """(V, m) each view's mean of its patches' `maps`, if it is moved by each of the `tries`."""
     linear = rotations.in_plane(tries[:, 2]) * tries[:, 5, None, None].exp()
     places = (bank.points[..., :2] @ linear.flatten(0, 1).T).unflatten(2, (-1, 2)) + tries[:, :2]
-    means = (bank.shares[:, None] @ _read(maps, look.lattice.size, places))[:, 0]
-    return means * (growth * tries[:, 5]).exp()
+    return (bank.shares[:, None] @ _read(maps, look.lattice.size, places))[:, 0]
 
 
 def places(
     bank: Whitened, look: Look, radii: Tensor, allowed: Tensor | None, tuning: Guiding
 ) -> tuple[Tensor, Tensor]:
-    """The likeliest of an overview's `allowed` patches, each at the best of the log `radii`.
+    """The `allowed` patches of an overview that are most like any of the part's.
 
     Returns:
-        Poses (c, 6) in the frame, and their votes (c,).
+        For each, the best pose (c, 6) in the frame that covers it, at one of the log `radii`;
+        and its likeness (c,). That ranks places better than the pose's votes do, since a thin
+        part fits along any line.
     """
     size = look.lattice.size
     maps = (bank.features @ look.features).relu_().square_().mul_(bank.shares[..., None] > 0)
     heat = filters.gaussian_blur(maps.amax(dim=(0, 1)).view(1, 1, *size), _BLUR).flatten()
-    heat = heat if allowed is None else heat.masked_fill(~allowed, -1)
-    hottest, chosen = heat.topk(min(tuning.centres, len(heat)))
-    centres = functional.pad(constants.constant(maps, nodes, size)[chosen], (0, 4))
-    tries = (centres[:, None] + functional.pad(radii[:, None], (5, 0))).flatten(0, 1)
-    votes, views = _voted(bank, maps, look, tries, tuning.growth).max(dim=0)
-    poses = (tries + functional.pad(bank.angles[views], (2, 1))).view(len(chosen), -1, 6)
-    votes, best = votes.view(len(chosen), -1).max(dim=1)
-    poses = poses.take_along_dim(best[:, None, None], dim=1)[:, 0]
-    return look.lattice.outward(poses), votes.masked_fill(hottest < 0, -torch.inf)
+    heat = heat if allowed is None else heat.masked_fill(~allowed, -torch.inf)
+    heat, chosen = heat.topk(min(tuning.centres, len(heat)))
+    centres = constants.constant(maps, nodes, size)[chosen]
+    tries = functional.pad(centres, (0, 4))[:, None] + functional.pad(radii[:, None], (5, 0))
+    tries = tries.flatten(0, 1)
+    votes, views = _voted(bank, maps, look, tries).max(dim=0)
+    covers = torch.cdist(centres, tries[:, :2]) < tuning.within * tries[:, 5].exp()
+    best = (votes * (tuning.growth * tries[:, 5]).exp() * covers).argmax(dim=1)
+    poses = tries[best] + functional.pad(bank.angles[views[best]], (2, 1))
+    return look.lattice.outward(poses), heat
 
 
 def _tries(radius: float, shift: float, rolls: tuple[float], sizes: tuple[float]) -> Tensor:
@@ -106,11 +108,11 @@ class Comparison:
         given = (self.radius, tuning.shift, tuning.rolls, tuning.sizes)
         tries = constants.constant(self._usual, _tries, *given)
         pattern = self._cosines - self._usual
-        votes, best = _voted(bank, pattern, self.look, tries, tuning.growth).max(dim=1)
+        votes, best = _voted(bank, pattern, self.look, tries).max(dim=1)
         views = votes.topk(min(tuning.views, len(votes))).indices
         poses = self._aligned(tries[best[views]] + functional.pad(bank.angles[views], (2, 1)))
-        grown = (poses[:, 5].exp() / self.radius) ** tuning.growth
-        return self.look.lattice.outward(poses), self._agreement(poses)["pattern"] * grown
+        agreement = self._agreement(poses)
+        return self.look.lattice.outward(poses), agreement["pattern"] + agreement["likeness"]
 
     def measures(self, poses: Tensor) -> dict[str, Tensor]:
         """Each (k,), of `poses` (k, 6) in the frame."""
@@ -172,9 +174,9 @@ class Comparison:
             step = _step(points, errors, weights, radius, tuning.damping)
             rotation = rotations.from_vector(step[:, :3].rad2deg()) @ rotation
             centre = centre + step[:, 3:5]
-            # Soft matches crowd to the middle, so least squares would shrink the part.
             spreads = _spread(grid, (weights[:, None] @ chances)[:, 0]), _spread(at, weights)
-            radius = radius * (spreads[0] / spreads[1]).log().clamp(-_LONGEST, _LONGEST).exp()
+            growth = step[:, 5].lerp((spreads[0] / spreads[1]).log(), tuning.widening)
+            radius = radius * growth.clamp(-_LONGEST, _LONGEST).exp()
         pitch, yaw, roll = rotations.to_angles(rotation)
         return torch.cat([centre, torch.stack([roll, pitch, yaw, radius.log()], dim=1)], dim=1)
 

@@ -7,6 +7,7 @@ from itertools import groupby
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from posetorch.core import constants
 from posetorch.core.graphs import fetched
@@ -46,13 +47,20 @@ class Scout:
         tuning, (low, high) = self.tuning, self.rolls or (-180, 180)
         turns = max(1, math.ceil(min(high - low, 360) / tuning.turn))
         rolls = [low + min(high - low, 360) * (i + 0.5) / turns for i in range(turns)]
-        places = self._places(1 if box else tuning.places + count - 1, box).tolist()
-        poses, agreement = self._matched([(x, y, r, s) for x, y, *_, s in places for r in rolls])
+        places = self._places(1 if box else tuning.places + count - 1, box)
+        # A close-up tries sizes either way, which would be wasted beyond the limits.
+        (least, most), reach = (
+            self.sizes,
+            min(max(tuning.sizes), (self.sizes[1] - self.sizes[0]) / 2),
+        )
+        places[:, 5].clamp_(least + reach, most - reach)
+        wanted = [(x, y, roll, size) for x, y, *_, size in places.tolist() for roll in rolls]
+        poses, agreement = self._matched(wanted)
         leaders = _apart(poses, agreement, 1 if box else count + tuning.spare, tuning)
         if not leaders:
             return []
-        least = min(tuning.hopeful * agreement[leaders[0]], agreement[leaders[0]])
-        leading = poses[[row for row in leaders if agreement[row] >= least]]
+        enough = tuning.hopeful * agreement[leaders[0]]
+        leading = poses[leaders[:1] + [row for row in leaders[1:] if agreement[row] >= enough]]
         # A close-up that is centred, sized and turned to the first answer gives a better one.
         second = self._matched(leading[:, [0, 1, 2, 5]].tolist())
         poses, agreement = torch.cat([poses, second[0]]), torch.cat([agreement, second[1]])
@@ -168,4 +176,5 @@ def _apart(poses: Tensor, scores: Tensor, count: int, tuning: Guiding) -> list[i
 def _distinct(poses: Tensor, scores: Tensor, tuning: Guiding) -> Tensor:
     turns = rotations.composed(poses[:, 2:5], "zxy")
     same = rotations.geodesic(turns[:, None], turns) < tuning.distinct
-    return poses[_best(scores, same, tuning.starts)]
+    sizes = functional.pad(poses.new_tensor(tuning.spread)[:, None], (5, 0))
+    return (poses[_best(scores, same, tuning.starts), None] + sizes).flatten(0, 1)

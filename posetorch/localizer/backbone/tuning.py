@@ -10,7 +10,7 @@ from importlib.resources import files
 from posetorch.core.records import Record
 from posetorch.localizer.tuning import Schedule, Stage
 
-_REFINED = Schedule((Stage(0, 4), Stage(-1, 3, keep=4)), leaders=0)
+_REFINED = Schedule((Stage(0, 5), Stage(-1, keep=6, per_place=6), Stage(-1, 3, keep=6)), leaders=0)
 
 
 def _fitted() -> dict[str, float]:
@@ -28,11 +28,12 @@ class Guiding(Record, kind="tuning.guiding"):
 
     patches: int = 1600  # A frame is shrunk to this many, which is 640 x 480 for DINOv2.
     ridge: float = 0.5  # Of the mean variance, added before whitening by a frame's own patches.
-    centres: int = 128  # The patches of an overview that are tried as the part's middle.
+    centres: int = 96  # The patches of an overview that are tried as the part's middle.
     size_step: float = 0.2  # In log, between the sizes that are tried.
     # A smaller guess fits within the part, so its mean likeness is weighed by this power of size.
-    growth: float = 0.5
-    places: int = 3  # That get a close-up, for one instance.
+    growth: float = 0.35
+    within: float = 0.5  # Radii from the part's middle, where its likeliest patch may be.
+    places: int = 4  # That get a close-up, for one instance.
     instances: int = 4  # That are looked for if no count is given; correlation finds the others.
     apart: float = 0.8  # Radii between places.
     margin: float = 1.25  # Radii from a close-up's middle to its side.
@@ -46,9 +47,12 @@ class Guiding(Record, kind="tuning.guiding"):
     softness: float = 0.05  # A match whose cosine is lower by this counts 1 / e as much.
     # Against a step in tilt, in roll and in place, where the matches do not decide it.
     damping: tuple[float, float, float] = (0.03, 0.01, 0.01)
+    # Least squares on soft matches shrinks the part, and their spread widens it: the latter's share.
+    widening: float = 0.8
     spare: int = 1  # Places that are refined beyond the count of instances,
-    hopeful: float = 0.6  # if they reach this share of the best one's agreement.
+    hopeful: float = 0.75  # if they reach this share of the best one's agreement.
     starts: int = 4  # Poses that are refined at each.
+    spread: tuple[float, ...] = (0.0, -0.18, 0.18)  # Each at these log sizes: patches err by 0.16.
     distinct: float = 12.0  # Degrees between them: nearer ones would refine to one pose.
     serves: tuple[float, float] = (0.4, 0.35)  # Radii aside and log size that a close-up judges.
     checked: int = 2  # Further close-ups for one verdict, besides those of its likely poses.
