@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from posetorch.core import constants
 from posetorch.core.errors import InputError
-from posetorch.core.graphs import each_tensor
-from posetorch.localizer import windows
+from posetorch.localizer import metric, windows
 from posetorch.localizer.backbone.looks import viewer
 from posetorch.localizer.backbone.network import Network, network
 from posetorch.localizer.backbone.scout import Scout
 from posetorch.localizer.model.part import Part
-from posetorch.localizer.pipeline import Verdict
+from posetorch.localizer.pipeline import Verdict, better
 from posetorch.localizer.rank import confidence
-from posetorch.localizer.search import Finding, Search
+from posetorch.localizer.search import Batch, Finding, Search
 from posetorch.localizer.windows import Form, Window
 
 _SAME_NETWORK = 0.02  # The relative gap between fingerprints that rounding may cause.
@@ -77,6 +77,20 @@ class Guide:
         batch = search.observe([window])._replace(contrasts=None, start=start)
         return search.attempt(self._bank.tuning.schedule, batch, [window])
 
+    def refitted(self, search: Search, batch: Batch, verdict: Verdict) -> Verdict:
+        """A `verdict` of the mesh, with each pose fitted again from a little nearer.
+
+        Its measures stay, and so does a pose that would lose much by that.
+        """
+        tuning, (pose, *_) = self._bank.tuning, verdict.hypotheses
+        if batch.sight is None or batch.sight.depth is not None:
+            return verdict
+        larger = verdict.hypotheses.at(pose + constants.like(pose, 0, 0, 0, 0, 0, tuning.enlarged))
+        given = (search.pipeline, tuning.schedule, search.limits, batch.scene, batch.sight)
+        again = metric.meshed(*given, larger)
+        again = better(again, verdict, tuning.tolerated)
+        return again._replace(ranking=verdict.ranking, measures=verdict.measures)
+
     def judged(self, search: Search, some: list[Window], verdict: Verdict) -> Verdict:
         """A host's `verdict` on `some` windows, with the backbone's say in its odds and ranking."""
         outcome, valid = search.outcome, verdict.ranking > -math.inf
@@ -84,11 +98,13 @@ class Guide:
         poses = outcome.true(verdict.hypotheses)
         poses[..., 5] += search.pipeline.log_radius
         rows = [
-            self.scout(search, window.frame).measures(own, odds)
+            self.scout(search, window.frame).pattern(own, odds)
             for window, own, odds in zip(some, poses, before, strict=True)
         ]
-        measures = verdict.measures | {"unaided": before.where(valid, 0)}
-        measures |= each_tensor(lambda *own: torch.stack(own), *rows)
+        measures = verdict.measures | {
+            "unaided": before.where(valid, 0),
+            "pattern": torch.stack(rows),
+        }
         odds = confidence.log_odds(outcome.judge, measures, self._bank.tuning.weights)
         ranking = verdict.ranking + odds - measures["unaided"]
         measures["odds"] = odds.masked_fill(~valid, -math.inf)

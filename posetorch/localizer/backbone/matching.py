@@ -16,7 +16,6 @@ from posetorch.localizer.backbone.bank import Patches, view_keys
 from posetorch.localizer.backbone.looks import Look, Viewer, nodes
 from posetorch.localizer.backbone.tuning import Guiding
 
-MEASURES = ("likeness", "pattern", "peaks", "best", "spill", "turn", "aside", "grow", "there")
 _BLUR = 0.8  # Patches: a part's matches come in a group, and chance's alone.
 _GATE = 3.0  # Reaches: a patch with no match within these has left the look.
 _LONGEST = 0.35  # One round's change in log size.
@@ -111,22 +110,11 @@ class Comparison:
         votes, best = _voted(bank, pattern, self.look, tries).max(dim=1)
         views = votes.topk(min(tuning.views, len(votes))).indices
         poses = self._aligned(tries[best[views]] + functional.pad(bank.angles[views], (2, 1)))
-        agreement = self._agreement(poses)
-        return self.look.lattice.outward(poses), agreement["pattern"] + agreement["likeness"]
+        return self.look.lattice.outward(poses), torch.add(*self._agreement(poses))
 
-    def measures(self, poses: Tensor) -> dict[str, Tensor]:
-        """Each (k,), of `poses` (k, 6) in the frame."""
-        own = self.look.lattice.inward(poses)
-        drawn = self._aligned(own)
-        turn = rotations.geodesic(*(rotations.composed(p[:, 2:5], "zxy") for p in (own, drawn)))
-        aside = (drawn - own)[:, :2].norm(dim=1) / own[:, 5].exp()
-        there = self._agreement(drawn)
-        return self._agreement(own) | {
-            "turn": turn.deg2rad(),
-            "aside": aside,
-            "grow": (drawn - own)[:, 5].abs(),
-            "there": there["pattern"],
-        }
+    def pattern(self, poses: Tensor) -> Tensor:
+        """(k,) how much better the patches fit at `poses` in the frame than shuffled ones would."""
+        return self._agreement(self.look.lattice.inward(poses))[1]
 
     def _drawn(self, rotation: Tensor, radius: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The nearest views' patches: their points (k, m, 3), cosines (k, m, P) and shares."""
@@ -136,25 +124,16 @@ class Comparison:
         shares = self.bank.shares[views].flatten(1) / count
         return points, self._cosines[views].flatten(1, 2), shares
 
-    def _agreement(self, poses: Tensor) -> dict[str, Tensor]:
+    def _agreement(self, poses: Tensor) -> tuple[Tensor, Tensor]:
+        """Each (k,): the patches' mean cosine where the `poses` put them, and their `pattern`."""
         rotation = rotations.composed(poses[:, 2:5], "zxy")
         points, cosines, shares = self._drawn(rotation, poses[:, 5].exp())
-        at, size = (points[..., :2] + poses[:, None, :2])[:, :, None], self.look.lattice.size
-        likeness = _read(cosines, size, at)[..., 0]
-        pattern = _read(cosines - self._usual, size, at)[..., 0]
-        top = (self._cosines * (self.bank.shares[..., None] > 0)).amax(dim=(0, 1))
-        best = _read(top.expand_as(cosines), size, at)[..., 0]
-        near = torch.cdist(
-            self._nodes[None].expand(len(at), -1, -1), at[:, :, 0] + 99 * (shares == 0)[..., None]
-        ).amin(dim=2)
-        ring = ((near > 0.7) & (near < 2)).to(top)
-        return {
-            "likeness": (likeness * shares).sum(dim=1),
-            "pattern": (pattern * shares).sum(dim=1),
-            "peaks": (pattern.relu().square() * shares).sum(dim=1).sqrt(),
-            "best": (best * shares).sum(dim=1),
-            "spill": ring @ top / (ring.sum(dim=1) + 1),
-        }
+        at = (points[..., :2] + poses[:, None, :2])[:, :, None]
+        likeness, usual = (
+            (_read(maps, self.look.lattice.size, at)[..., 0] * shares).sum(dim=1)
+            for maps in (cosines, self._usual.expand_as(cosines))
+        )
+        return likeness, likeness - usual
 
     def _aligned(self, poses: Tensor) -> Tensor:
         """In rounds, each patch finds its soft match nearby, and the pose follows the matches."""

@@ -40,7 +40,6 @@ class Scout:
         self.bank, self.viewer, self.tuning = bank, viewer, bank.tuning
         self.sizes, self.rolls = (math.log(radii[0]), math.log(radii[1])), rolls
         self._closeups: list[Look] = []
-        self.best = 0.0
 
     def starts(self, count: int, box: Sequence[float] | None) -> list[Tensor]:
         """Poses worth refining, at each of the likeliest places of `count` instances."""
@@ -64,12 +63,14 @@ class Scout:
         # A close-up that is centred, sized and turned to the first answer gives a better one.
         second = self._matched(leading[:, [0, 1, 2, 5]].tolist())
         poses, agreement = torch.cat([poses, second[0]]), torch.cat([agreement, second[1]])
-        self.best = float(agreement.max())
         here = _together(leading, poses, tuning)
         return [_distinct(poses[own], agreement[own], tuning) for own in here]
 
-    def measures(self, poses: Tensor, odds: Tensor) -> dict[str, Tensor]:
-        """Each (k,). Those with the best log `odds` get a close-up if none serves them."""
+    def pattern(self, poses: Tensor, odds: Tensor) -> Tensor:
+        """(k,) `Comparison.pattern`, or 0 for the `poses` that no close-up serves.
+
+        Those with the best log `odds` are given one.
+        """
         taken = 0
         for row in odds.argsort(descending=True).tolist():
             wanted = odds[row] > (-math.inf if taken < self.tuning.checked else 0)
@@ -77,15 +78,10 @@ class Scout:
                 self._look([poses[row, [0, 1, 2, 5]].tolist()])
                 taken += 1
         serving = self._serving(poses).masked_fill(odds == -math.inf, -1)
-        found = {name: torch.zeros_like(odds) for name in matching.MEASURES}
-        found["unseen"] = (serving < 0).to(odds)
+        found = torch.zeros_like(odds)
         for index in serving[serving >= 0].unique().tolist():
             own = poses[serving == index].to(self._near.usual)
-            for name, values in fetched(
-                self._compared(self._closeups[index]).measures(own)
-            ).items():
-                found[name][serving == index] = values
-        found["lead"] = torch.full_like(odds, self.best)
+            found[serving == index] = self._compared(self._closeups[index]).pattern(own).cpu()
         return found
 
     @cached_property
