@@ -10,7 +10,6 @@ import transformers
 from safetensors.torch import load_file
 
 import posetorch as pt
-from posetorch.data.frames import to_float
 from posetorch.datasets import scenes, tabletop
 from posetorch.features.filters import pixel_grid
 from posetorch.geometry import perspective, rotations
@@ -128,14 +127,16 @@ def test_another_device_gives_the_same_pose(model, image, poses, device):
     assert pixels_off(found.matrix[0].float(), poses.matrix[0]) < 0.5
 
 
-def test_a_picture_teaches_it_without_a_mesh_or_a_camera():
-    picture = to_float(scenes.clutter(1, (256, 256), 5))[0, :, ::4, ::4]
-    frame = to_float(scenes.clutter(1, (160, 200), 6))[0]
-    frame[:, 40:104, 110:174] = picture.rot90(-1, (1, 2))
-    found = pt.Localizer.from_image(picture, backbone="dinov2", rolls=(40, 140)).predict(frame)
+def test_views_without_a_mesh_depth_or_camera_teach_it_too():
+    drawn = pt.render_views(MESH, (15, 35), (-10, 10), size=64, count=40)
+    views = pt.Views(drawn.images, masks=drawn.masks, **drawn.poses.columns)
+    model = pt.Localizer(backbone="dinov2", rolls=(40, 140)).fit(views)
+    frame, truth = scenes.clutter(1, (160, 200), 6)[0], views.poses[20]
+    part, mask = (planes[20].rot90(-1, (-2, -1)) for planes in (views.images, views.masks))
+    frame[:, 40:104, 110:174] = part.where(mask, frame[:, 40:104, 110:174])
+    found, (x, y) = model.predict(frame), (173 - truth.y, 40 + truth.x)
     assert found.found.all()
-    estimate = torch.cat([found.x, found.y, found.roll])
-    torch.testing.assert_close(estimate, torch.tensor([141.5, 71.5, 90]), atol=1, rtol=0)
+    assert torch.hypot(found.x - x, found.y - y) < 2 and (found.roll - 90).abs() < 5
 
 
 def test_a_blank_gray_frame_has_no_part(model):
@@ -181,6 +182,8 @@ def test_what_is_no_backbone_is_named(model, image, tmp_path):
         pt.Localizer(backbone=True)
     with pytest.raises(pt.InputError, match="backbone: needs search='correlation'"):
         pt.Localizer.paper(backbone="dinov2")
+    with pytest.raises(pt.InputError, match=r"backbone: .*not to one picture"):
+        pt.Localizer.from_image(image, backbone="dinov2")
     untaught = copy.deepcopy(model)
     untaught.remember(replace(model.state, bank=None))
     with pytest.raises(pt.InputError, match="taught without one"):
