@@ -59,10 +59,11 @@ def generated(seed, work, frames):
         matrix = poses.matrix[poses.found]
         right = len(matrix) and is_right(model, matrix, truth[None], model.symmetries, CAMERA)
         verdicts += "." if not len(matrix) else "+" if right and index not in AWAY else "x"
+    share, again = verdicts.count("+") / (FRAMES - len(AWAY)), verdicts[AWAY.stop :].find("+") + 1
     print(
-        f"part {seed}: right in {verdicts.count('+') / (FRAMES - len(AWAY)):.0%} of its frames, wrong in"
-        f" {verdicts.count('x')}; found again in frame {verdicts.find('+', AWAY.stop) - AWAY.stop + 1};"
-        f" {1000 * statistics.median(seconds):.1f} ms a frame, and {max(seconds[1:]):.1f} s at most"
+        f"part {seed}: right in {share:.0%} of its frames, wrong in {verdicts.count('x')}; found"
+        f" again in frame {again}; {1000 * statistics.median(seconds):.1f} ms a frame, and"
+        f" {max(seconds[1:]):.1f} s at most"
     )
     there = [*range(AWAY.start), *reversed(range(AWAY.start))]
     for index in range(frames):

@@ -166,3 +166,12 @@ def test_symmetries_are_the_groups_of_known_solids():
 def test_bad_options_are_named(options, message):
     with pytest.raises(pt.InputError, match=message):
         pt.Localizer.from_mesh(parts.part_mesh("a"), **options)
+
+
+def test_blank_frames_and_float64(scene):
+    model, truths, images, depth = scene
+    blank = torch.full_like(images[:1], 90)
+    assert not len(model.detect(blank)) and not model.predict(blank, 0 * depth[:1]).found.any()
+    poses = copy.deepcopy(model).double().predict(images[:1], depth[:1])
+    assert poses.covariance.dtype == torch.float64
+    assert_right(poses.replace(matrix=poses.matrix.float()), truths[:1], 2, 0.005)

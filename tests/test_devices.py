@@ -7,7 +7,7 @@ import standin
 import torch
 
 import posetorch as pt
-from posetorch.datasets import parts, scenes
+from posetorch.datasets import parts, scenes, tabletop
 from posetorch.datasets.varied import VariedPart
 
 
@@ -105,3 +105,16 @@ def test_half_precision_is_refused_and_nothing_is_lost(lower, part, localizer):
     with pytest.raises(pt.InputError, match="float32 or float64"):
         getattr(model, lower)()
     assert torch.equal(model.predict(view).x, localizer("a").predict(view).x)
+
+
+def test_a_compiled_mesh_model_predicts_and_tracks_as_an_eager_one(figurine):
+    (mesh, eager), truth = figurine(1), tabletop.random_transforms(1, (500, 520), 0)
+    frame = tabletop.photograph([mesh], truth, tabletop.Conditions(clutter=0.05), 0)
+    model = copy.deepcopy(eager)
+    model.compile(backend=lambda graph, _: graph.forward)
+    want = eager.predict(*frame)
+    assert_near(model.predict(*frame), want, 1e-2)
+    trackers = [pt.Tracker(one, counts=1) for one in (model, eager)]
+    for tracker in trackers:
+        tracker.start(want)
+    assert_near(*(tracker.step(frame[0]) for tracker in trackers), 1e-2)

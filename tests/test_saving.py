@@ -67,7 +67,8 @@ def test_only_the_old_default_min_score_becomes_the_new_one(name, tmp_path):
     for saved, opened in ((0.55, pt.Localizer().min_score), (0.7, 0.7)):
         description["estimator"]["fields"]["min_score"] = saved
         write_weights(tmp_path / "old", description, tensors)
-        assert (model := pt.load(tmp_path / "old")).min_score == opened
+        model = pt.load(tmp_path / "old")
+        assert model.min_score == opened
     model.min_score = 0.55
     model.save(tmp_path / "new")
     assert pt.load(tmp_path / "new").min_score == 0.55

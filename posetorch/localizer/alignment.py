@@ -29,7 +29,7 @@ def _shifts() -> Tensor:
 
 
 def aligned(images: Tensor, depth: Tensor) -> tuple[Tensor, Tensor]:
-    """`depth` (n, H, W), 0 where unknown, moved onto float `images`; and by how many pixels (n,)."""
+    """`depth` (n, H, W), 0 where unknown, moved onto float `images`; and how far (n,)."""
     stride = max(1, min(depth.shape[1:]) // _ROWS)
     z = depth[:, None, ::stride, ::stride]
     if min(z.shape[2:]) < 4 * _REACH:

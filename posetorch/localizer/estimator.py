@@ -1,7 +1,6 @@
 """`Localizer`: x, y, roll, pitch and yaw anywhere in an image."""
 
 import copy
-import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -22,7 +21,7 @@ from posetorch.features.channels import Edges, channels_for, check_depth_kind, c
 from posetorch.features.wavelets import check_wavelet
 from posetorch.geometry.camera import Camera
 from posetorch.geometry.poses import ANGLES, Poses, Reason
-from posetorch.localizer import detection, following, picture, sizes, teaching
+from posetorch.localizer import checks, detection, following, picture, sizes, teaching
 from posetorch.localizer.backbone.bank import make_bank
 from posetorch.localizer.backbone.guide import Guide
 from posetorch.localizer.backbone.network import backbone_name, network
@@ -40,7 +39,7 @@ from posetorch.localizer.model.templates import Templates, make_templates
 from posetorch.localizer.model.training import Plan
 from posetorch.localizer.outcome import Outcome
 from posetorch.localizer.outlines import outlines
-from posetorch.localizer.pipeline import Limits, Pipeline, Verdict
+from posetorch.localizer.pipeline import Limits, Pipeline
 from posetorch.localizer.search import Search, winners
 from posetorch.render.mesh import Mesh
 
@@ -51,9 +50,7 @@ _RANK = 32
 _MIN_VIEWS = 4
 _SCALE_SLACK = 1.03  # How far refining may pass the sizes searched, so that the ends are not held.
 _ANY_SIZE = (0.02, 50.0)  # The scales that a given pose may have.
-_OTHER_CENTRE = 0.3  # Of a side: a principal point this far from the middle suggests a resize.
 _FOR_VIEWS = "taps radius levels L covariance rank varying search backbone".split()  # noqa: SIM905
-_SEVERAL = 3  # Frames in a row whose depth must be out of line before the user is told.
 
 
 class Localizer(Estimator, kind="localizer"):
@@ -128,7 +125,7 @@ class Localizer(Estimator, kind="localizer"):
         self.starts = None if starts is None else whole("starts", starts, 1, 1024)
         self.backbone = backbone_name(backbone)
         self._graphs: Graphs | None = None
-        self._misaligned = 0
+        self._alignment = checks.AlignmentWatch()
         if taps is not None:
             check_wavelet(self.cell or _WAVELET_CELL, taps)
         for clash, message in (
@@ -164,10 +161,16 @@ class Localizer(Estimator, kind="localizer"):
                 self.remember(replace(part, templates=self._templates(part, part.taught_angles())))
 
     @classmethod
+    def _constructed(cls, options: dict[str, Any]) -> tuple[Self, dict[str, Any]]:
+        """A model with those of the `options` that the constructor takes, and the others."""
+        own = {name: options.pop(name) for name in options.keys() & records.fields(cls)}
+        return cls(**own), options
+
+    @classmethod
     def from_mesh(cls, mesh: Any, camera: Any = None, **options: Any) -> Self:
         """A model fitted by `teach_mesh`. `options` are its own, or the constructor's."""
-        own = {n: options.pop(n) for n in list(options) if n not in records.fields(cls)}
-        return cls(**options).teach_mesh(mesh, camera, **own)
+        model, rest = cls._constructed(options)
+        return model.teach_mesh(mesh, camera, **rest)
 
     def teach_mesh(
         self,
@@ -199,8 +202,8 @@ class Localizer(Estimator, kind="localizer"):
     @classmethod
     def from_image(cls, image: Any, **options: Any) -> Self:
         """A model fitted by `teach_image`. `options` are its own, or the constructor's."""
-        own = {n: options.pop(n) for n in list(options) if n not in records.fields(cls)}
-        return cls(**options).teach_image(image, **own)
+        model, rest = cls._constructed(options)
+        return model.teach_image(image, **rest)
 
     def teach_image(
         self,
@@ -367,27 +370,6 @@ class Localizer(Estimator, kind="localizer"):
             return self.scales or (1.0, 1.0)
         return sizes.scale_range(self.state, camera, frames.size, frames.depth is not None)
 
-    def _check(self, frames: Frames, camera: Camera | None, least: float) -> None:
-        (height, width), part = frames.size, self.state
-        if camera is not None and camera.size not in (None, (width, height)):
-            raise InputError(
-                f"{frames.source}: {width} x {height} is not the camera's size, {camera.size}"
-            )
-        if min(height, width) < part.radius * least:
-            raise InputError(
-                f"{frames.source}: {width} x {height} is under half the size of the part,"
-                f" which is {2 * part.radius * least:.0f} pixels across; images are never resized"
-            )
-        if camera is not None and camera.size is None:
-            x, y = camera.matrix[:2, 2].tolist()
-            if min(abs(2 * x / width - 1), abs(2 * y / height - 1)) > _OTHER_CENTRE:
-                warnings.warn(
-                    f"camera: its centre ({x:g}, {y:g}) is far from the middle of a {width} x"
-                    f" {height} image. If the image was resized, scale the camera's matrix too,"
-                    " or distances will be wrong",
-                    stacklevel=2,
-                )
-
     def compile(self, **options: Any) -> None:
         """Run each schedule as one compiled graph, and on CUDA as a CUDA graph.
 
@@ -421,7 +403,7 @@ class Localizer(Estimator, kind="localizer"):
     def search_of(self, frames: Frames, camera: Camera | None, given: bool = False) -> Search:
         """The search that `frames` get. If poses are `given`, they may have any size and roll."""
         outcome, (low, high) = self._outcome(frames), self._scale_range(frames, camera)
-        self._check(frames, camera, low)
+        checks.check_size(frames, camera, self.state.radius * low)
         slack = _SCALE_SLACK if low < high or camera else 1.0
         limits = Limits((low / slack, high * slack), self.rolls)
         if given:
@@ -442,23 +424,8 @@ class Localizer(Estimator, kind="localizer"):
             if not ((corners < boxes.new_tensor(frames.size[::-1])) & (ends > 0)).all():
                 raise InputError(f"boxes: one lies wholly outside its image, {frames.source}")
         verdict = winners(search.findings(boxes), lambda window: window.frame)
-        self._watch_alignment(verdict)
+        self._alignment.note(verdict.measures, self.min_score, self.state.tuning.confidence)
         return self.reported(search.outcome.poses(verdict, camera), camera)
-
-    def _watch_alignment(self, verdict: Verdict) -> None:
-        if "misaligned" not in verdict.measures:
-            return
-        found = verdict.measures["score"] >= self.min_score
-        for pixels in verdict.measures["misaligned"][found].tolist():
-            self._misaligned = (self._misaligned + 1) * (
-                pixels > self.state.tuning.confidence.misaligned
-            )
-            if self._misaligned == _SEVERAL:
-                warnings.warn(
-                    f"depth: it lies about {pixels:.0f} pixels aside of the colour image, frame"
-                    " after frame. Poses follow the colour image; align the depth to it",
-                    stacklevel=2,
-                )
 
     def blank(self, camera: Camera | None, count: int) -> Poses:
         """On the host, `count` rows without a pose, in the columns of this model's results."""
