@@ -257,7 +257,9 @@ class Search:
             held = self._call(pipeline.advance, self._budgeted(schedule), self.limits, *batch[:4])
         else:
             held = verdict.hypotheses
-        return self._call(metric.meshed, pipeline, schedule, self.limits, batch.scene, sight, held)
+        given = (pipeline, schedule, self.limits, batch.scene, sight, held)
+        verdict = self._call(metric.meshed, *given)
+        return verdict if self.guide is None else self.guide.refitted(self, batch, verdict)
 
     def attempt(
         self,
