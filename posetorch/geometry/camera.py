@@ -1,5 +1,6 @@
 """`Camera`: a pinhole with OpenCV's lens distortion."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,7 @@ class Camera(Record, kind="camera"):
     def __hash__(self) -> int:
         return hash(repr(self))
 
-    @property
+    @cached_property
     def focal(self) -> float:
         """The geometric mean of the focal lengths, in pixels."""
         return float(self.matrix[0, 0] * self.matrix[1, 1]) ** 0.5

@@ -151,11 +151,7 @@ class Outcome:
             aside = tuning.bias * point[..., 2:] / camera.focal
             degrees = (aside / shape.radius).rad2deg()
             floor = torch.cat([degrees.expand_as(point), aside.expand_as(point)], dim=2).square()
-            along = point * aside * (tuning.width_bias / tuning.bias / shape.radius)
-            if "depth_known" in verdict.measures:
-                along = along * (1 - verdict.measures["depth_agrees"][..., None])
-            along = functional.pad(along, (3, 0))
-            return spread + floor.diag_embed() + along[..., None] * along[..., None, :]
+            return spread + floor.diag_embed()
         prior = torch.tensor(_LOOSE).double().expand_as(information[..., 0]).clone()
         if "further" in verdict.measures:
             prior[..., 5].masked_fill_(verdict.measures["further"].isfinite(), _RANGED)

@@ -71,6 +71,7 @@ class Fitting(Record, kind="tuning.fitting"):
     # An edge's residual is an outlier from a step away; in rounds coarser than this, from further.
     converged: float = 0.012
     anchor: float = 0.5  # The share of the turn so far that the prior draws back.
+    swell: float = 0.2  # Pixels: the deviation by which shading and blur move a whole outline.
     hiding: float = 0.25  # Radii: something this much nearer hides an edge.
     few: float = 16.0  # Points: a measure from fewer is drawn towards 0.
     tight: float = 0.7  # Steps: an edge this far from the last round's pose has missed.
@@ -81,11 +82,9 @@ class Fitting(Record, kind="tuning.fitting"):
     agreeing: float = 1.5  # Deviations within which depth bears a pose out.
     contradiction: float = 0.3  # Depth this far off the apparent size, in log, is another thing's.
     # Errors along an outline are not independent, so the covariance is this many times wider;
-    # no mesh is drawn truer than this many pixels; and shading moves a whole outline by this many,
-    # which is taken for a change of distance.
+    # and no mesh is drawn truer than this many pixels.
     correlated: float = 1.2
     bias: float = 0.05
-    width_bias: float = 0.2
     loose: float = 10.0  # What no point fixes may be off by this many of the `prior`'s steps.
     # The deviations of one round's step: in degrees; in radii aside and away; and that of all
     # the offset between depth and colour.

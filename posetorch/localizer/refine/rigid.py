@@ -37,6 +37,7 @@ def fit_to_mesh(
     and the solver takes a step in the tangent space of the round's pose.
     """
     offset = turned = torch.zeros_like(pose.point)
+    swell = offset[..., :1]  # The pixels by which shading and blur move the whole outline.
     if sight.depth is not None:
         ranges = surface.read_ranges(shape, sight, pose, shape.view(*pose), offset)
         pose = surface.at_measured_distance(pose, ranges, tuning)
@@ -44,17 +45,21 @@ def fit_to_mesh(
         view = shape.view(*pose)
         lines = outline.read_lines(shape, sight, pose, view, spacing, tuning)
         rows, weights = outline.residuals(lines, tuning)
-        rows = functional.pad(rows * min(1, tuning.converged / spacing), (0, 2))
+        outwards = ((lines.runs[..., 1] > 0) / lines.step)[..., None]
+        rows = rows + functional.pad(outwards * swell[:, :, None], (0, 6))
+        rows = torch.cat([functional.pad(rows, (0, 2)), outwards], dim=3)
+        rows = rows * min(1, tuning.converged / spacing)
         if sight.depth is not None:
             ranges = surface.read_ranges(shape, sight, pose, view, offset)
             deviation = surface.tolerance(shape, pose, spacing, tuning)
             gaps, known = surface.residuals(ranges, deviation)
-            rows = torch.cat([rows, gaps], dim=2)
+            rows = torch.cat([rows, functional.pad(gaps, (0, 1))], dim=2)
             weights = torch.cat([weights, known * tuning.depth_weight], dim=2)
-        held = torch.cat([turned, torch.zeros_like(turned), offset[..., :2]], dim=2)
+        held = torch.cat([turned, torch.zeros_like(turned), offset[..., :2], swell], dim=2)
         step, curvature = _solved(rows, weights, _prior(shape, tuning, rows), held)
         turned = turned.add(step[..., :3], alpha=tuning.anchor)
-        pose, offset = pose.moved(step), offset + functional.pad(step[..., 6:], (0, 1))
+        pose, offset = pose.moved(step), offset + functional.pad(step[..., 6:8], (0, 1))
+        swell = swell + step[..., 8:]
     left = rows[..., 0] + (rows[..., 1:] @ step[..., None])[..., 0]
     view = shape.view(*pose)
     lines = outline.read_lines(shape, sight, pose, view, tuning.judged, tuning)
@@ -69,7 +74,7 @@ def fit_to_mesh(
         aside = offset.norm(dim=2) * sight.camera.focal / pose.point[..., 2]
         measures["misaligned"] = aside if sight.moved is None else aside + sight.moved[:, None]
     # The prior only kept the steps short: what no point fixes is hardly known.
-    loosened = constants.like(curvature, *[1 - tuning.loose**-2] * 6, 0, 0)
+    loosened = constants.like(curvature, *[1 - tuning.loose**-2] * 6, 0, 0, 0)
     curvature = curvature - (_prior(shape, tuning, curvature) * loosened).diag_embed()
     own, shared = curvature[..., :6, :6], curvature[..., :6, 6:]
     information = own - shared @ torch.linalg.solve_ex(curvature[..., 6:, 6:], shared.mT).result
@@ -77,14 +82,16 @@ def fit_to_mesh(
 
 
 def _prior(shape: Shape, tuning: Fitting, like: Tensor) -> Tensor:
-    """(8,) the precisions that keep a step short where nothing else decides it."""
+    """(9,) the precisions that keep a step short where nothing else decides it."""
     degrees, aside, away, offset = tuning.prior
     lengths = (share * shape.radius for share in (aside, aside, away, offset, offset))
-    return constants.like(like, *(spread**-2 for spread in (*[degrees] * 3, *lengths)))
+    return constants.like(
+        like, *(spread**-2 for spread in (*[degrees] * 3, *lengths, tuning.swell))
+    )
 
 
 def _solved(rows: Tensor, weights: Tensor, prior: Tensor, held: Tensor) -> tuple[Tensor, Tensor]:
-    """The step (n, k, 8) that minimises the robust cost of linear `rows`, and its curvature.
+    """The step (n, k, 9) that minimises the robust cost of linear `rows`, and its curvature.
 
     The `prior` draws it towards minus `held`.
     """
