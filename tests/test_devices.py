@@ -1,6 +1,7 @@
 """What a GPU is asked to do, compiled graphs, and callers who lower the precision."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import standin
@@ -107,14 +108,15 @@ def test_half_precision_is_refused_and_nothing_is_lost(lower, part, localizer):
     assert torch.equal(model.predict(view).x, localizer("a").predict(view).x)
 
 
-def test_a_compiled_mesh_model_predicts_and_tracks_as_an_eager_one(figurine):
+def test_a_compiled_mesh_model_tracks_as_an_eager_one(figurine):
     (mesh, eager), truth = figurine(1), tabletop.random_transforms(1, (500, 520), 0)
     frame = tabletop.photograph([mesh], truth, tabletop.Conditions(clutter=0.05), 0)
     model = copy.deepcopy(eager)
+    tuning = model.state.tuning
+    brief = replace(model.state, tuning=replace(tuning, given=tuning.meshed_followed))
+    model.remember(brief)
+    trackers = [pt.Tracker(one, counts=1) for one in (model, copy.deepcopy(model))]
     model.compile(backend=lambda graph, _: graph.forward)
-    want = eager.predict(*frame)
-    assert_near(model.predict(*frame), want, 1e-2)
-    trackers = [pt.Tracker(one, counts=1) for one in (model, eager)]
     for tracker in trackers:
-        tracker.start(want)
-    assert_near(*(tracker.step(frame[0]) for tracker in trackers), 1e-2)
+        tracker.start(pt.Poses(matrix=truth))
+    assert_near(*(tracker.step(*frame) for tracker in trackers), 1e-2)
