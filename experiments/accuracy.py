@@ -363,8 +363,8 @@ def grasp(data, device):
 
 
 def shafts(data, device):
-    """The grasp pipeline on thin stepped shafts. Constants were chosen on the seeds under 10."""
-    for seed in range(10, 16):
+    """The grasp pipeline on thin stepped shafts. Constants were chosen on the seeds under 20."""
+    for seed in range(20, 26):
         part = belt.stepped_shaft(seed)
         yaw = (-90, 90) if seed % 3 else (-180, 180)
         taught = pt.render_belt_views(part, yaw=yaw, scale=axle.SCALE, device=device)

@@ -100,8 +100,12 @@ def _slide(images: Tensor, templates: Tensor, outside: float) -> Tensor:
     size = (max(size[0], rows), max(size[1], columns))
     wide = functional.pad(images, (0, size[1] - width, 0, size[0] - height), value=outside)
     wide = wide.roll((rows // 2, columns // 2), dims=(1, 2))
-    spectrum = torch.fft.rfft2(wide)[:, None] * torch.fft.rfft2(templates.to(images), size).conj()
-    return torch.fft.irfft2(spectrum, size)[..., :height, :width]
+    kernels = templates.to(images).expand(len(images), -1, -1, -1)
+    step, sums = 1 if images.is_cpu else len(images), []  # One frame's spectra fit in a cache.
+    for frames, own in zip(wide.split(step), kernels.split(step), strict=True):
+        spectra = torch.fft.rfft2(own, size).conj_physical_().mul_(torch.fft.rfft2(frames)[:, None])
+        sums.append(torch.fft.irfft2(spectra, size)[..., :height, :width])
+    return torch.cat(sums)
 
 
 def chamfer(edges: Tensor, templates: Tensor, limit: float = 8.0) -> Tensor:

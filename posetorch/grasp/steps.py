@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from posetorch.bilinear.symmetric import PAPER_BETA
+from posetorch.core import constants
 from posetorch.core.errors import InputError
 from posetorch.core.graphs import each_tensor
 from posetorch.data.frames import Frames, to_float
@@ -29,6 +30,7 @@ _FAIR, _CLEAR = 0.8, 0.92
 _ASTRAY = 0.3  # Under this score, the best template lies along the part more surely than the pose.
 _SLIDES, _SLIDE_REACH, _TILT_STEP = 15, 0.45, 5.0  # Places; radii each way; degrees.
 _PITCHES = 5  # Templates at each coarse yaw.
+_TURNS = (0, -2, 2, -4, 4, -6, 6)  # Degrees of yaw, between the templates.
 _MOST_INSTANCES = 50
 
 
@@ -57,11 +59,10 @@ class Finder:
     distance: str
     scales: tuple[float, float] | None
 
-    def _templates(self, edges: Tensor) -> Tensor:
-        """(n, T): for each of the Hough transform's directions, five pitches' templates."""
+    def _templates(self, angles: Tensor) -> Tensor:
+        """(n, T): for each of the Hough transform's `angles` (n, a), five pitches' templates."""
         taught = self.taught
         pitch, yaw = taught.labels.T
-        angles = locating.line_angles(edges, self.angles)
         wanted = (
             pitch.min()
             + (pitch.max() - pitch.min()) * (torch.arange(_PITCHES).to(pitch) + 0.5) / _PITCHES
@@ -79,24 +80,32 @@ class Finder:
             others = others.gather(1, miss.topk(_PITCHES, dim=1, largest=False).indices)
         return torch.cat([rows.flatten(1), others], dim=1)
 
-    def _locate(self, edges: Tensor, allowed: Tensor | None, count: int) -> Tensor:
+    def _locate(self, edges: Tensor, angles: Tensor, allowed: Tensor | None, count: int) -> Tensor:
         """Step 1: the `count` best templates' poses (n, count, 5)."""
         taught = self.taught
-        rows, zoom = self._templates(edges), taught.reduction
+        rows, zoom = self._templates(angles), taught.reduction
         if self.distance == "chamfer":
             costs = locating.chamfer(edges, taught.edges[rows], 0.12 * taught.radius / zoom)
         else:
             costs = locating.hausdorff(edges, taught.edges[rows])
         costs = costs if allowed is None else costs.where(allowed[:, None], torch.inf)
-        cost, place = costs.flatten(2).min(dim=2)
+        cost = costs.amin(dim=(2, 3))  # Far faster than finding where, which few need.
         best = cost.topk(min(count, cost.shape[1]), dim=1, largest=False).indices
-        place, width = place.gather(1, best), edges.shape[2]
+        frame = torch.arange(len(best), device=best.device)[:, None]
+        place, width = costs[frame, best].flatten(2).argmin(dim=2), edges.shape[2]
         corner = torch.stack([place % width, place // width], dim=-1).to(edges)
         corner = corner - edges.new_tensor([side // 2 for side in taught.edges.shape[:0:-1]])
         centre = corner * zoom + edges.new_tensor([(side - 1) / 2 for side in taught.crop[::-1]])
-        return functional.pad(
-            torch.cat([centre, taught.labels[rows.gather(1, best)]], dim=2), (0, 1)
-        )
+        tilts = taught.labels[rows.gather(1, best)]
+        return functional.pad(torch.cat([centre, tilts], dim=2), (0, 1))
+
+    def _aligned(self, poses: Tensor, angles: Tensor) -> Tensor:
+        """Templates' `poses` (n, k, 5), turned a little towards the nearest of `angles` (n, a)."""
+        turned = poses[:, :, None] + constants.like(poses, *((0, 0, 0, turn, 0) for turn in _TURNS))
+        cos, sin = self.taught.appearance.turn(turned[..., 2:4])[..., None].unbind(dim=-2)
+        lines = angles.deg2rad()[:, None, None]
+        askew = (sin * lines.cos() - cos * lines.sin()).abs().amin(dim=3)
+        return turned.take_along_dim(askew.argmin(dim=2)[..., None, None], dim=2)[:, :, 0]
 
     def _overlay(self, levels: list[Atlas], poses: Tensor) -> Tensor:
         """Step 2 by default: coarse to fine, keeping the guesses that correlate best."""
@@ -112,10 +121,10 @@ class Finder:
         return picture.Overlay(self.taught.appearance, 1, levels, poses[:, None]).score()[:, 0]
 
     def _beside(self, poses: Tensor) -> Tensor:
-        """`poses` (n, k, 5) moved across the part to either side: (n, 2 k, 5)."""
+        """`poses` (n, k, 5) as they are, and moved across the part to either side: (n, 3 k, 5)."""
         cos, sin = self.taught.appearance.turn(poses[..., 2:4]).unbind(dim=-1)
         across = functional.pad(torch.stack([-sin, cos], dim=-1), (0, 3)) * self.taught.radius / 7
-        return torch.cat([poses + across, poses - across], dim=1)
+        return torch.cat([poses, poses + across, poses - across], dim=1)
 
     def _along(self, levels: list[Atlas], poses: Tensor) -> Tensor:
         """(n, 6, 5) the best guesses on the lines of `poses` (n, 5), at any tilt, either way round.
@@ -207,18 +216,20 @@ class Finder:
             edges, allowed = (edges * (away < 1.3 * taught.radius), away < 0.3 * taught.radius)
         edges = edges if erased is None else edges * ~erased
         levels = picture.pyramid(gray, taught.appearance.pictures[1].step)
+        angles = locating.line_angles(edges, self.angles)
         if taught.head is None:
-            located = self._locate(edges, allowed, 6)
+            located = self._locate(edges, angles, allowed, 6)
             poses = self._overlay(levels, located)
         else:
-            located = self._locate(edges, allowed, 1)
+            located = self._locate(edges, angles, allowed, 1)
             poses = self._identify(gray, located[:, 0])
         score = self._score(levels, poses)
         if taught.head is None:
             retry = partial(self._retried, levels, (poses, score))
+            starts = self._aligned(located, angles)
             # With one side of the part lost in the belt, templates settle beside it.
-            retry(_FAIR, lambda some, rows: self._beside(located[rows]))
-            lines = poses.where(score[:, None] > _ASTRAY, located[:, 0])
+            retry(_FAIR, lambda some, rows: self._beside(starts[rows]))
+            lines = poses.where(score[:, None] > _ASTRAY, starts[:, 0])
             retry(_CLEAR, lambda some, rows: self._along(some, lines[rows]))
         return Steps(edges, located, poses, score * edges.flatten(1).any(dim=1))
 
