@@ -60,9 +60,11 @@ def meshed(
         selection.best(part, first.hypotheses, first.ranking, schedule.leaders, 1)
     )
     assert leaders.rigid is not None and part.shape is not None
-    count = len(part.shape.flips)
+    # Among them is the leader itself again, which a blurred or near part has yet to settle.
+    flips = torch.cat([part.shape.symmetries[:1], part.shape.flips])
+    count = len(flips)
     each = each_tensor(lambda field: field.repeat_interleave(count, dim=1), leaders)
-    flipped = _flipped(leaders.rigid, part.shape.flips)
+    flipped = _flipped(leaders.rigid, flips)
     second = _fitted(*given, flipped, each.ranking > -torch.inf, each.measures)
     return each_tensor(lambda *fields: side_by_side(fields), first, second)
 

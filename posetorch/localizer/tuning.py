@@ -85,10 +85,10 @@ class Fitting(Record, kind="tuning.fitting"):
     # and no mesh is drawn truer than this many pixels.
     correlated: float = 1.2
     bias: float = 0.05
-    loose: float = 10.0  # What no point fixes may be off by this many of the `prior`'s steps.
+    loose: float = 6.0  # What no point fixes may be off by this many of the `prior`'s steps.
     # The deviations of one round's step: in degrees; in radii aside and away; and that of all
     # the offset between depth and colour.
-    prior: tuple[float, float, float, float] = (1.5, 0.05, 0.15, 0.02)
+    prior: tuple[float, float, float, float] = (2.5, 0.05, 0.15, 0.02)
 
 
 @dataclass(frozen=True)
