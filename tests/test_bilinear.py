@@ -203,7 +203,8 @@ def test_depth_is_relative_and_optional_unless_named():
     model = pt.Bilinear(min_score=0).fit(train)
     far = (test.depth + 300) * test.masks * (torch.rand(test.depth.shape) > 0.1)
     assert pt.evaluate(model.predict(test.images, far), model.predict(test))["external_mean"] < 1
-    assert model.predict(test.images).yaw.isfinite().all()
+    blind = pt.Bilinear(min_score=0).fit(train.with_depth(None))
+    torch.testing.assert_close(model.predict(test.images).yaw, blind.predict(test.images).yaw)
     with pytest.raises(pt.InputError, match="no depth was given"):
         pt.Bilinear(channels=["depth"]).fit(train).predict(test.images)
 
