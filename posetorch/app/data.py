@@ -113,7 +113,7 @@ class Data:
         if own and (data.builtin is not None or data.options):
             raise InputError("data: give your own or a built-in part, not both")
         reading = {"pattern": None, "depth_scale": 1, "object": None}
-        picture = dict.fromkeys(_IMAGE_OPTIONS)
+        picture = dict.fromkeys(_IMAGE_OPTIONS) | {"inverted": False}
         for source, defaults in (("path", reading), ("mesh", _MESH_OPTIONS), ("image", picture)):
             for key, default in defaults.items():
                 if data[source] is None and data[key] != default:
