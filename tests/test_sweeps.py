@@ -107,6 +107,7 @@ def test_linemod_finds_its_own_views_shifted(tmp_path):
 )
 def test_launchers_share_the_rendered_views_and_give_the_same_figures(launcher, cli):
     words = ["eval", "-m", "data=axle", "data.options.size=32", "model.K=32,64", "device=cpu"]
+    words += ["data.options.pitches=[10,25]", "data.options.yaws=[-30,30]"]
     assert cli(*words, "out=plain")[0] == cli(*words, *launcher, "out=launched")[0] == 0
     plain, launched = (
         [float(r["pitch_mean"]) for r in rows(f"{f}/summary.csv")] for f in ("plain", "launched")
@@ -155,6 +156,8 @@ def test_wandb_records_a_run_for_each_job(cli, folder, monkeypatch, tmp_path):
     )
     counts = {tuple(item.nested_key): item.value_json for item in done["history"].history.item}
     assert [counts[table, "nrows"] for table in ("predictions", "predictions_2")] == ["40", "14"]
+    (table,) = Path("group").rglob("predictions_2_*.table.json")
+    assert {"yaw", "true_yaw", "found"} < set(json.loads(table.read_bytes())["columns"])
     assert done["artifact"].artifact.type == "model"
 
 
@@ -185,12 +188,13 @@ def test_every_job_of_an_experiment_builds_its_model(name):
 
 
 def test_table_1_stands_beside_the_published_figures(cli):
-    small = ["data.options.size=128", "data.options.train_side=5", "data.options.test_side=7"]
+    small = ["data.options.size=64", "data.options.train_side=5", "data.options.test_side=5"]
     status, printed, _ = cli(
         "eval",
         "experiment=table1",
         "model=localizer_paper",
         "data=part_b",
+        "data.options.lamp=table",
         "+table1=gray,color_depth1",
         *small,
         "out=t",

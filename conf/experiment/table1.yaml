@@ -1,4 +1,7 @@
 # @package _global_
+defaults:
+  - override /data: part_a # So that data.options can be set for all three parts.
+
 note: >-
   Pösl, Heigl and Niemann's Table 1. Our rendered parts (a), (b) and (c) stand in for the
   objects that they photographed, so compare the trends, not the digits. We read their failure

@@ -1,6 +1,7 @@
 # @package _global_
 defaults:
   - override /model: localizer_paper
+  - override /data: part_a
 
 note: >-
   The rows of Pösl's Table 1 that have no depth, under two kinds of light. With the lamp on the
