@@ -188,7 +188,7 @@ def test_every_job_of_an_experiment_builds_its_model(name):
 
 
 def test_table_1_stands_beside_the_published_figures(cli):
-    small = ["data.options.size=64", "data.options.train_side=5", "data.options.test_side=5"]
+    small = ["data.options.size=64", "data.options.train_side=5", "data.options.test_side=7"]
     status, printed, _ = cli(
         "eval",
         "experiment=table1",
