@@ -143,7 +143,7 @@ def _detect(search: Search, found: Sequence[Instances], part: int, min_score: fl
     for finding in search.guided(count):
         take_in(search, finding, found, part)
     # Given a count, even a poor guess is set aside, so that the next is another.
-    least = min_score if count and not min_score else max(min_score, tuning.ranking.hopeful)
+    least = min_score if count else tuning.ranking.hopeful
     for scales in search.bands():
         rows = [
             row
@@ -151,7 +151,7 @@ def _detect(search: Search, found: Sequence[Instances], part: int, min_score: fl
             if len(frame.of(part, tuning.confidence.sure)) != count
         ]
         for some in search.windows(rows, scales):
-            _rounds(search, some, found, part, least, min_score)
+            _rounds(search, some, found, part, least, min(least, min_score))
 
 
 def _rounds(
@@ -160,9 +160,12 @@ def _rounds(
     found: Sequence[Instances],
     part: int,
     least: float,
-    min_score: float,
+    kept: float,
 ) -> None:
-    """Search `some` windows again and again, each until a round adds no instance."""
+    """Search `some` windows until a round adds no instance that scores `least`.
+
+    Guesses that score under `kept` are dropped.
+    """
     batch, pipeline = search.observe(some), search.pipeline
     assert batch.contrasts is not None and pipeline.correlator is not None
     tuning, rows = pipeline.part.tuning, list(range(len(some)))
@@ -180,7 +183,7 @@ def _rounds(
         claimed = claimed.to(pipeline.like.dtype).to(pipeline.like.device, non_blocking=True)
         left = batch._replace(contrasts=pipeline.correlator.without(batch.contrasts, claimed))
         finding = search.attempt(schedule.widened(times), left, some, rows)
-        take_in(search, finding, found, part, min_score)
+        take_in(search, finding, found, part, kept)
         now = [len(found[window.frame].of(part, least)) for window in some]
         rows = [row for row in rows if before[row] < now[row] != found[0].counts[part]]
         full = max(map(operator.sub, now, before)) > _FULL * finding.verdict.hypotheses.width
