@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from PIL import Image
 from scipy.spatial.transform import Rotation
 from scipy.stats import chi2
 
@@ -175,3 +176,12 @@ def test_blank_frames_and_float64(scene):
     poses = copy.deepcopy(model).double().predict(images[:1], depth[:1])
     assert poses.covariance.dtype == torch.float64
     assert_right(poses.replace(matrix=poses.matrix.float()), truths[:1], 2, 0.005)
+
+
+def test_a_turned_photo_is_refused_for_the_camera_that_was_taught(scene, tmp_path):
+    model, _, images, _ = scene
+    exif = Image.Exif()
+    exif[0x0112] = 3  # Half a turn.
+    Image.fromarray(images[0].permute(1, 2, 0).numpy()).save(tmp_path / "turned.jpg", exif=exif)
+    with pytest.raises(pt.InputError, match="EXIF"):
+        model.predict(tmp_path / "turned.jpg")

@@ -352,6 +352,8 @@ class Localizer(Estimator, kind="localizer"):
             )
 
     def inputs(self, images: Any, depth: Any, camera: Any, bgr: bool) -> Views:
+        if camera is None and self.state.reach is not None:  # So that the images must suit it.
+            camera = self.state.reach.camera
         views = super().inputs(images, depth, camera, bgr)
         check_depth_kind(views, self.state.extractor.depth_kind, isinstance(images, Views))
         return views

@@ -15,6 +15,7 @@ from posetorch.localizer.refine.sight import Rigid, Sight
 from posetorch.localizer.scene import Scene
 from posetorch.localizer.tuning import Schedule
 
+_AHEAD = 0.01  # Log odds that put one pose before another.
 _FAR = 100.0  # Radii.
 _INHERITED = ("fit", "detail", "area")  # From the leader, where nothing was taught.
 
@@ -60,12 +61,24 @@ def meshed(
         selection.best(part, first.hypotheses, first.ranking, schedule.leaders, 1)
     )
     assert leaders.rigid is not None and part.shape is not None
-    # Among them is the leader itself again, which a blurred or near part has yet to settle.
+    # Among them is the leader itself again, from nearer: a blurred part has yet to settle.
     flips = torch.cat([part.shape.symmetries[:1], part.shape.flips])
     count = len(flips)
     each = each_tensor(lambda field: field.repeat_interleave(count, dim=1), leaders)
     flipped = _flipped(leaders.rigid, flips)
+    tuning = part.tuning.fitting
+    again = constants.like(pose, *[1, *[0] * (count - 1)] * leaders.hypotheses.width) > 0
+    flipped = flipped._replace(
+        point=flipped.point.where(~again[:, None], flipped.point * tuning.nearer)
+    )
     second = _fitted(*given, flipped, each.ranking > -torch.inf, each.measures)
+    again = again & (second.ranking + tuning.preferred > each.ranking)
+
+    def inherited(own: Tensor, parent: Tensor) -> Tensor:
+        return own.where(~again, own.maximum(parent + _AHEAD))
+
+    second.measures["odds"] = inherited(second.measures["odds"], each.measures["odds"])
+    second = second._replace(ranking=inherited(second.ranking, each.ranking))
     return each_tensor(lambda *fields: side_by_side(fields), first, second)
 
 
