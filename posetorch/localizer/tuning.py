@@ -75,7 +75,7 @@ class Fitting(Record, kind="tuning.fitting"):
     # The shading just inside a real outline holds a pose that is too far. So the best one is fitted
     # again from this share of its distance, and replaced unless that loses these log odds.
     nearer: float = 0.95
-    preferred: float = 1.0
+    preferred: float = 0.5
     hiding: float = 0.25  # Radii: something this much nearer hides an edge.
     few: float = 16.0  # Points: a measure from fewer is drawn towards 0.
     tight: float = 0.7  # Steps: an edge this far from the last round's pose has missed.
