@@ -255,36 +255,6 @@ def meshes(data, device):
         show(f"{name}:", model.predict(images), truth, "rotation_median", symmetries=symmetry)
 
 
-def lmo(data, device):
-    """LM-O's photos, from the meshes alone."""
-    models, camera = data / "lmo/models", pt.Camera.read(data / "lmo/camera.json")
-    rows, recalls = {"box": [], "frame": []}, {"box": [], "frame": []}
-    for file in sorted(models.glob("obj_*.ply")):
-        test = pt.read_views(data / "lmo/test", object=int(file.stem[4:]), up="z")
-        test = test[torch.tensor(test.labels["visib_fract"]) >= 0.1]
-        views = pt.render_views(file, (0, 90), up="z", camera=camera, distance=1000, device=device)
-        model = pt.Localizer(scales=(0.7, 2), rolls=(-50, 50), min_score=0).to(device).fit(views)
-        same = pt.symmetries(pt.bop.model_info(models, test), up="z")
-        for mode, boxes in (("box", test.labels["bbox_obj"]), ("frame", None)):
-            poses = model.predict(test, boxes=boxes).to("cpu")
-            errors = pose_errors(poses, test.poses, same)
-            right = (errors["rotation"] < 15) & (errors["translation"] < 10)
-            clear = torch.tensor(test.labels["visib_fract"]) >= 0.85
-            found = poses.score >= pt.Localizer().min_score
-            rows[mode].append(torch.stack([right, found, errors["z"] / test.poses.z])[:, clear])
-            recalls[mode].append((pt.bop.score(poses, test, models)["average_recall"], len(test)))
-    for mode, pieces in rows.items():
-        right, found, distance = torch.cat(pieces, dim=1)
-        values, weights = zip(*recalls[mode], strict=True)
-        print(
-            f"{mode}: {len(right)} clear instances, right {percent(right)}, median distance error"
-            f" {100 * distance[right > 0].median():.1f}%, found {percent(found)}, of those wrong"
-            f" {percent(1 - right[found > 0])};"
-            f" average recall {np.average(values, weights=weights):.3f}"
-            f" over {sum(weights)}; by object {[round(100 * float(p[0].mean())) for p in pieces]}"
-        )
-
-
 def stereo(data, device):
     """Displacement beside SGBM on real pairs, and Depth1 beside Depth4 on part (a)."""
     for folder in sorted((data / "stereo").iterdir()):
@@ -403,7 +373,7 @@ def minima(data, device):
 
 
 BUILT_IN = {f.__name__: f for f in (axles, minima, plain, varied, clutter, grasp, shafts)}
-REAL = {f.__name__: f for f in (photos, rejection, stereo, crops, meshes, lmo)}
+REAL = {f.__name__: f for f in (photos, rejection, stereo, crops, meshes)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -11,7 +11,16 @@ import time
 from pathlib import Path
 
 import torch
-from real import LMO_TUNING, errors, is_right, read_frames, retuned, sizes, teach
+from real import (
+    LMO_TUNING,
+    PILES_FITTED,
+    errors,
+    is_outlined,
+    is_right,
+    read_frames,
+    retuned,
+    teach,
+)
 from scipy.spatial.transform import Rotation
 from scipy.stats import chi2
 from torch.nn import functional
@@ -117,33 +126,23 @@ def together(folder, work):
     print(f"One by one takes {seconds[1] / seconds[0]:.2f} times as long")
 
 
-def outline_gaps(model, estimates, truths, camera):
-    """(k, m) the Hausdorff distance in pixels between the parts as they are drawn."""
-    points = functional.pad(model.state.shape.surface[::4, :3], (0, 1), value=1.0)
-    points = model.state.shape.to_mesh @ points.T
-    ours, theirs = (camera.project((m @ points)[:, :3].mT) for m in (estimates, truths))
-    gaps = torch.zeros(len(ours), len(theirs))
-    for row, drawn in zip(gaps, ours, strict=True):
-        apart = torch.cdist(drawn[None], theirs)
-        row[:] = apart.amin(dim=1).amax(dim=1).maximum(apart.amin(dim=2).amax(dim=1))
-    return gaps
-
-
 def piles(folder, work):
     """Every instance of every part, judged by its outline."""
     parts = {str(obj): teach(folder, obj, work) for obj in objects(folder)}
-    counts, start = torch.zeros(len(parts), 3, dtype=torch.int64), time.process_time()
-    for image, depth, camera, truths in read_frames(folder):
+    counts, start = torch.zeros(2, len(parts), 3, dtype=torch.int64), time.process_time()
+    for row, (image, depth, camera, truths) in enumerate(read_frames(folder)):
         poses = pt.PartSet(parts).detect(image, depth, camera)
         for index, (name, model) in enumerate(parts.items()):
             own, true = (
                 poses.matrix[poses.part == index],
                 truths.get(int(name), torch.zeros(0, 4, 4)),
             )
-            near = outline_gaps(model, own, true, camera) < 12 + sizes(model, true, camera) / 10
-            counts[index] += torch.tensor([len(true), near.any(0).sum(), (~near.any(1)).sum()])
-    for name, (true, hit, false) in zip(parts, counts.tolist(), strict=True):
+            near = is_outlined(model, own, true, camera)
+            tally = torch.tensor([len(true), near.any(0).sum(), (~near.any(1)).sum()])
+            counts[int(row >= PILES_FITTED), index] += tally
+    for name, (true, hit, false) in zip(parts, counts.sum(dim=0).tolist(), strict=True):
         print(f"{folder.name}, object {name}: {hit} of {true} found, and {false} false")
+    print(f"From frame {PILES_FITTED} on, all, found and false: {counts[1].tolist()}")
     print(f"{(time.process_time() - start) / len(read_frames(folder)):.1f} s a frame")
 
 

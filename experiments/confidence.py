@@ -3,7 +3,8 @@
 python experiments/confidence.py WORK [--data FOLDER] [--write]
 
 WORK keeps the models and the hypotheses between runs; delete it after the search has changed.
-With FOLDER, half of LM-O's objects join the fit, and its other half and YCB-Video are checked.
+With FOLDER, half of LM-O's objects and some piles join the fit; LM-O's other half and YCB-Video
+are checked.
 """
 
 import argparse
@@ -13,7 +14,7 @@ from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
-from real import LMO_TUNING, is_right, read_frames, retuned, teach
+from real import LMO_TUNING, PILES_FITTED, is_outlined, is_right, read_frames, retuned, teach
 from torch.nn import functional
 
 import posetorch as pt
@@ -41,12 +42,12 @@ LEAST_SPREAD = 0.2  # A measure that hardly varies here may do so elsewhere, so 
 RIDGE = 0.002  # On the weights of terms with a deviation of 1, for each frame.
 
 
-def rows_of(model, image, depth, camera, right):
+def rows_of(model, image, depth, camera, right, boxes=None):
     """What one search came to: for each finding its terms, its rivals and which poses are right."""
     search = model.search_of(next(pt.Views(image, depth=depth).batches()), camera)
     rows = []
     with torch.inference_mode():
-        for _, verdict, _ in search.findings():
+        for _, verdict, _ in search.findings(boxes):
             valid, rivals = verdict.ranking[0] > -torch.inf, search.outcome.rivals(verdict)
             if not valid.any():
                 continue
@@ -144,6 +145,23 @@ def real_frames(folder, obj, work, every=1):
                 return is_right(model, poses.matrix, truths, same.float(), camera)
 
             frames.append(rows_of(model, image, given, camera, right))
+    return frames
+
+
+def piled_frames(obj, folder, work):
+    """A box around each part in some piles of real parts without colour, searched for `obj`."""
+    model, frames = teach(folder, obj, work), []
+    for image, _, camera, truths in read_frames(folder)[:PILES_FITTED]:
+
+        def right(poses, truths=truths[obj], camera=camera):
+            return is_outlined(model, poses.matrix, truths, camera).any(dim=1)
+
+        for other, poses in truths.items():
+            points = teach(folder, other, work).mesh.vertices
+            for pose in poses[: None if other == obj else 1]:
+                low, high = camera.project(points @ pose[:3, :3].T + pose[:3, 3]).aminmax(dim=0)
+                box = torch.cat([low, high - low])[None]
+                frames.append(rows_of(model, image, None, camera, right, box))
     return frames
 
 
@@ -268,6 +286,8 @@ def main():
     }
     if given.data:
         sets["mesh"]["fitted"] += 2 * real("lmo", LMO_TUNING)  # Real frames are few.
+        piled = gathered("piled", piled_frames, (1, 2, 3, 7), given.data / "piles", work)
+        sets["mesh"]["fitted"] += piled
         sets["mesh"]["LM-O's other half"] = real("lmo", (5, 8, 10, 12))
         sets["mesh"]["YCB-Video"] = real("ycbv", (1, 2, 3, 5, 6, 8, 9, 13, 14, 21))
     figure, fitted = Figure(figsize=(4.5, 4.2), layout="constrained"), {}

@@ -13,6 +13,7 @@ from posetorch.geometry import perspective
 from posetorch.localizer import teaching
 
 LMO_TUNING = (1, 6, 9, 11)  # Constants are chosen on these objects, and reported on the others.
+PILES_FITTED = 3  # The score is fitted on this many of the piles' first frames.
 GIVEN = {
     "lmo": {"distance": (500, 1430), "pitch": (0, 90), "up": "z", "rolls": (-50, 50)},
     "piles": {"distance": (330, 420)},
@@ -81,3 +82,15 @@ def is_right(model, estimates, truths, symmetries, camera):
     """(k,) whether no point is drawn over a sixth of the part's size from one of the `truths`."""
     drawn = errors(model, estimates, truths, symmetries, camera)[1]
     return (drawn < sizes(model, truths, camera) / 6).any(dim=1)
+
+
+def is_outlined(model, estimates, truths, camera):
+    """(k, m) whether two poses are drawn within 12 pixels and a tenth of the part's size."""
+    points = torch.nn.functional.pad(model.state.shape.surface[::4, :3], (0, 1), value=1.0)
+    points = model.state.shape.to_mesh @ points.T
+    ours, theirs = (camera.project((m @ points)[:, :3].mT) for m in (estimates, truths))
+    gaps = torch.zeros(len(ours), len(theirs))
+    for row, drawn in zip(gaps, ours, strict=True):
+        apart = torch.cdist(drawn[None], theirs)
+        row[:] = apart.amin(dim=1).amax(dim=1).maximum(apart.amin(dim=2).amax(dim=1))
+    return gaps < 12 + sizes(model, truths, camera) / 10

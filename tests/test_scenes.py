@@ -133,7 +133,8 @@ def test_metric_poses_in_the_meshs_own_frame(metric, device):
         assert ((poses.matrix - truth) @ points).norm(dim=1).max() < millimetres
         assert rotations.geodesic(poses.matrix[:, :3, :3], truth[:, :3, :3]).max() < 2.5
         torch.testing.assert_close(poses.z, poses.matrix[:, 2, 3])
-    assert not model.predict(frames.images[:1], frames.depth[:1] * 2, CAMERA).found.any()
+    too_far = 2 * frames.depth[:1].where(frames.depth[:1] > 0, 900)
+    assert not model.predict(frames.images[:1], too_far, CAMERA).found.any()
     with pytest.raises(pt.InputError, match="camera's size"):
         model.predict(frames.images[..., :390], camera=CAMERA)
 
