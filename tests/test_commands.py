@@ -28,9 +28,9 @@ MODELS = {
     "asymmetric": pt.AsymmetricBilinear(),
     "localizer": pt.Localizer(),
     "localizer_paper": pt.Localizer.paper(),
-    "kernel_ridge": peers.KernelRidge(),
-    "nearest_view": peers.NearestView(),
-    "linemod": peers.Linemod(),
+    "kernel_ridge": peers.KernelRidgePeer(),
+    "nearest_view": peers.NearestViewPeer(),
+    "linemod": peers.LinemodPeer(),
     "grasp": pt.GraspPipeline(axle.GEOMETRY),
     "grasp_paper": pt.GraspPipeline.paper(axle.GEOMETRY),
 }

@@ -100,7 +100,7 @@ def test_a_new_part_gets_a_new_id_and_a_still_scene_is_not_searched(table, figur
     truths, tracker = torch.stack([placed(*row) for row in rows]), pt.Tracker(table[0])
     searches, search = [], tracker._search
     monkeypatch.setattr(tracker, "_search", lambda *given: searches.append(search(*given)))
-    for index, frame in enumerate(film([figurine(1)[0], figurine(2)[0]], truths)):
+    for index, frame in enumerate(film([figurine(1)[0], figurine(2)[0]], truths, 0)):
         poses, count = tracker.step(frame), 1 + (index >= 6)
         assert poses.track_id.tolist() == poses.part.tolist() == list(range(count))
         assert near(poses, truths[index]).diag().all() and len(searches) == count

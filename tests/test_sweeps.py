@@ -94,7 +94,7 @@ def test_exported_cells_stay_text():
 
 def test_linemod_finds_its_own_views_shifted(tmp_path):
     views = parts.sequence("a", 0, 2, size=128)
-    peers.Linemod().fit(views).save(tmp_path / "m")
+    peers.LinemodPeer().fit(views).save(tmp_path / "m")
     model = pt.load(tmp_path / "m", peers.PEERS)
     poses = model.predict(views.images.roll(10, 3), views.depth.roll(10, 2))
     assert poses.roll.equal(views.poses.roll) and (poses.x - 10 - views.poses.x).abs().max() < 5

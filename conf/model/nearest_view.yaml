@@ -1,4 +1,4 @@
-_target_: posetorch.app.peers.NearestView
+_target_: posetorch.app.peers.NearestViewPeer
 size: 32
 min_score: 0.0
 seed: ${seed}

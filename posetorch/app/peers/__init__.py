@@ -1,6 +1,6 @@
 """Other methods as estimators, so that a baseline is one more value in a sweep."""
 
-from posetorch.app.peers.linemod import Linemod
-from posetorch.app.peers.thumbnails import KernelRidge, NearestView
+from posetorch.app.peers.linemod import LinemodPeer
+from posetorch.app.peers.thumbnails import KernelRidgePeer, NearestViewPeer
 
-PEERS = (KernelRidge, Linemod, NearestView)
+PEERS = (KernelRidgePeer, LinemodPeer, NearestViewPeer)

@@ -43,7 +43,7 @@ def _arrays(frames: Frames, with_depth: bool) -> list[tuple[Any, ...]]:
     return list(zip(images, [None] * len(images) if depth is None else depth, masks, strict=True))
 
 
-class Linemod(Estimator):
+class LinemodPeer(Estimator):
     """LINEMOD where the views have a sensor's depth, and otherwise LINE-2D.
 
     The score is OpenCV's similarity, from 0 to 1; under 0.75 it is given as 0.

@@ -34,7 +34,7 @@ def _labels(views: Views) -> dict[str, Tensor]:
     return {name: values for name, values in views.poses.columns.items() if name in LABELLED}
 
 
-class NearestView(_OnThumbnails):
+class NearestViewPeer(_OnThumbnails):
     """The pose of the training view whose thumbnail, `size` pixels square, correlates best."""
 
     def _unit(self, thumbnails: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ def _blurred(thumbnails: Tensor, blur: float) -> Tensor:
     return gaussian_blur2d(thumbnails.double(), 8 * int(blur) + 1, (blur, blur)).flatten(1)
 
 
-class KernelRidge(_OnThumbnails):
+class KernelRidgePeer(_OnThumbnails):
     """Kernel ridge regression from blurred thumbnails to each angle's cosine and sine.
 
     The blur, the Gaussian kernel's width and the penalty are chosen by leave-one-out.
