@@ -23,6 +23,9 @@ from posetorch.localizer.watch import Watch
 
 _PATIENCE = 30  # Frames for which a lost instance keeps its id: a second of video.
 _MOMENTUM = 0.7  # Of the last turn. All of it would keep a turn going that the frames cannot show.
+# Log odds for a mesh's pose that continues one that was sure. The score is fitted to the best of a
+# whole frame's guesses, which chance flatters more than one guess at the expected place.
+_CONTINUED = 1.5
 _DROP = 0.25  # A score that falls by this in one frame may be of a pose that lags behind.
 
 
@@ -33,6 +36,7 @@ class Track:
     Attributes:
         pose, earlier: (6,) its pivot's when it was last seen, and in the frame before that.
         lost: For how many frames it has not been seen.
+        sure: Whether it has had a score beyond doubt since it was last found.
     """
 
     id: int
@@ -41,6 +45,7 @@ class Track:
     earlier: Tensor | None = None
     lost: int = 0
     score: float = 1.0
+    sure: bool = False
 
     def expected(self) -> Tensor:
         """(6,) its next pose, if it goes on as it did."""
@@ -142,6 +147,9 @@ class Tracker:
             own = [tracks[window.index or 0] for window in finding.windows]
             lately = torch.stack([track.pose for track in own])
             verdict = search.outcome.nearest(finding.verdict, lately, search.camera)
+            sure = torch.tensor([[track.sure and search.meshed] for track in own])
+            odds = verdict.measures["score"].logit() + _CONTINUED * sure
+            verdict = verdict._replace(measures=verdict.measures | {"score": odds.sigmoid()})
             named = [replace(w, index=t.id) for w, t in zip(finding.windows, own, strict=True)]
             finding = finding._replace(windows=named, verdict=verdict)
             detection.take_in(search, finding, [frame], own[0].part)
@@ -203,6 +211,8 @@ class Tracker:
             if track in held:
                 track.earlier = None if track.lost else track.pose
                 track.pose, track.score = held[track].pose, held[track].score
+                sure = track.score >= models[track.part].state.tuning.confidence.sure
+                track.sure = sure or (track.sure and not track.lost)
             track.lost = 0 if track in held else track.lost + 1
         tracks = self._tracks = [track for track in self._tracks if track.lost <= _PATIENCE]
         poses = detection.tabled([held.get(track) for track in tracks], models, lenses)
