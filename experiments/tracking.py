@@ -53,9 +53,9 @@ def generated(seed, work, frames):
     model, (images, truths) = retuned(pt.load(file)), film(mesh, seed)
     tracker, seconds, verdicts = pt.Tracker(model, counts=1), [], ""
     for index, (image, truth) in enumerate(zip(images, truths, strict=True)):
-        start = time.process_time()
+        start = time.perf_counter()
         poses = tracker.step(image)
-        seconds.append(time.process_time() - start)
+        seconds.append(time.perf_counter() - start)
         matrix = poses.matrix[poses.found]
         right = len(matrix) and is_right(model, matrix, truth[None], model.symmetries, CAMERA)
         verdicts += "." if not len(matrix) else "+" if right and index not in AWAY else "x"
