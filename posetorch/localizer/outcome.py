@@ -90,9 +90,9 @@ class Outcome:
             # An untaught tilt ends just past the last view taught, where it fits only in part.
             past = (beyond > -MARGIN) & (measures["fit"] < tuning.ranking.certain)
             score = (self.odds(verdict) - tuning.confidence.past_views * past).sigmoid()
-            held = (beyond > -_HELD) | (room < _HELD)
-            score = score.where(~held, score * tuning.confidence.at_limit)
-            causes = {Reason.ANGLE_LIMIT: past | (beyond > -_HELD), Reason.SIZE_LIMIT: room < _HELD}
+            tilt_held, size_held = beyond > -_HELD, room < _HELD
+            score = score.where(~(tilt_held | size_held), score * tuning.confidence.at_limit)
+            causes = {Reason.ANGLE_LIMIT: past | tilt_held, Reason.SIZE_LIMIT: size_held}
             if camera is not None and "further" in measures:
                 gain = self._gain(pose, measures, camera)
                 causes[Reason.DEPTH] = ~(gain.log().abs() < tuning.ranking.contradiction)

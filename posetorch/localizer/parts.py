@@ -30,9 +30,9 @@ class PartSet(nn.Module):
             self.add(name, model)
 
     @property
-    def parts(self) -> dict[str, Localizer]:
+    def parts(self) -> dict[str, Any]:
         """The models by name, in the order of `Poses.part`."""
-        return {name: self[name] for name in self.names}
+        return dict(zip(self.names, self.models, strict=True))
 
     def add(self, name: str, model: Localizer) -> None:
         """Add a part, which moves to the others' device. They stay as they are."""

@@ -67,7 +67,7 @@ def mesh_views(
 
 def _rendered(mesh: Mesh, faces: int, **options: Any) -> Views:
     """`render_views`, drawn with about that many `faces`. A texture needs its own faces."""
-    textured = getattr(mesh, "texture", None) is not None and len(mesh.faces) < 8 * MOST_FACES
+    textured = mesh.texture is not None and len(mesh.faces) < 8 * MOST_FACES
     views = render_views(mesh if textured else simplified(mesh, faces), **options)
     views.mesh = mesh
     return views
@@ -96,7 +96,7 @@ def with_mesh(part: Part, views: Views) -> Part:
 def compact(part: Part) -> Part:
     """The `part` with its large tables rounded to float16's digits, which halves its file.
 
-    That is far under their noise, and under a hundredth of a pixel for the mesh's edges.
+    That is far under their noise, and moves an edge by at most 1/2000 of the radius.
     """
 
     def rounded(record: Any, *names: str) -> Any:
