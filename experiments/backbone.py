@@ -17,7 +17,8 @@ from pathlib import Path
 
 import torch
 from cad import STEPS, listed, objects, summarise
-from confidence import Table, fit, generated_mesh, kept, report, rows_of
+from confidence import Table, fit, kept, report, rows_of
+from generated import generated_mesh
 from matplotlib.figure import Figure
 from real import LMO_TUNING, errors, is_right, read_frames, retuned, teach
 

@@ -13,6 +13,7 @@ import random
 from pathlib import Path
 
 import torch
+from generated import OTHERS, STOCK, as_made, generated_mesh, polished
 from matplotlib.figure import Figure
 from real import LMO_TUNING, PILES_FITTED, is_outlined, is_right, read_frames, retuned, teach
 from torch.nn import functional
@@ -26,12 +27,17 @@ from posetorch.metrics import pose_errors
 WEIGHTS = Path(pt.__file__).parent / "localizer" / "confidence.json"
 TERMS = {
     "appearance": "bias agreement closeness",
-    "mesh": "bias closeness fit detail area size outline_peak outline_contrast outline_gaps"
-    " outline_clutter outline_regions crease_peak shown depth_known depth_agrees depth_through"
-    " depth_hidden depth_steps depth_runs_on painted unlike outline_misses"
-    " depth_misses depth_absent key_gaps key_regions mono",
+    "outline": "bias size mono shown creases outline_peak outline_contrast outline_gaps"
+    " outline_clutter outline_regions outline_misses crease_peak key_gaps key_regions shading hues"
+    " distance_doubt depth_known depth_agrees depth_through depth_hidden depth_steps"
+    " depth_runs_on depth_misses depth_absent",
 }
-FITTED, UNSEEN = [*range(100, 114), *range(500, 510)], [*range(200, 207), *range(600, 605)]
+TERMS["mesh"] = (
+    f"{TERMS['outline']} closeness fit detail area painted unlike painted_fit painted_detail"
+)
+RIVALRY = 1.5  # From 1 to 2 the loss hardly changes, and more poses are found but more are wrong.
+FITTED = [*range(100, 114), *range(500, 510), *range(700, 710)]
+UNSEEN = [*range(200, 207), *range(600, 605), *range(805, 810)]
 FRAMES, DISTANCE = 30, (380, 900)
 # Parts are 10 to 110 pixels in radius through these.
 CAMERAS = [
@@ -59,17 +65,15 @@ def rows_of(model, image, depth, camera, right, boxes=None):
     return rows
 
 
-def generated_mesh(seed):
-    """A part of one of seven kinds; from seed 500 to 999, a plain one of five more."""
-    if 500 <= seed < 1000:
-        return tabletop.stock_part(seed)
-    return tabletop.figurine(seed) if seed % 7 > 4 else VariedPart.of(5 * seed + seed % 7).mesh
-
-
 def tabletop_frames(seed, work):
     """A generated part, painted or not, among others; absent, mirrored or stretched in some."""
     mesh, draw = generated_mesh(seed), random.Random(seed)
-    file, painted = work / f"{seed}.safetensors", seed < 500 and seed // 7 % 2 == seed % 2
+    labelled = seed in OTHERS and seed % 5 < 3
+    plain = seed in STOCK or (seed in OTHERS and not labelled)
+    file, painted = (
+        work / f"{seed}.safetensors",
+        labelled or (not plain and seed // 7 % 2 == seed % 2),
+    )
     if not file.exists():
         taught = mesh if painted else pt.Mesh(mesh.vertices, mesh.faces, closed=True)
         pt.Localizer.from_mesh(taught, tabletop.CAMERA, distance=DISTANCE).save(file)
@@ -78,19 +82,33 @@ def tabletop_frames(seed, work):
         own = 1000 * seed + index
         real = mesh if painted else tabletop.repainted(mesh, own, draw.random() < 0.2)
         kind = draw.choices(
-            ["present", "absent", "mirrored", "stretched"], [17, 3 + 4 * (seed >= 500), 1, 1]
+            ["present", "absent", "mirrored", "stretched"], [17, 3 + 4 * plain, 1, 1]
         )[0]
-        if kind == "mirrored" and (len(model.symmetries) > 1 or seed >= 500):  # Not handed.
+        if kind == "mirrored" and (len(model.symmetries) > 1 or plain):  # Not handed.
             continue
         real = {
-            "absent": generated_mesh(own),
+            "absent": generated_mesh(
+                draw.randrange(100, 1000) // 5 * 5 + (seed + 1 + index % 4) % 5
+            ),
             "mirrored": tabletop.mirrored(real),
             "stretched": real.replace(vertices=real.vertices * torch.tensor([0.6, 1.3, 1])),
         }.get(kind, real)
         others = [tabletop.repainted(generated_mesh(own + 37 * i), own + i) for i in (1, 2, 3)]
-        meshes = [real, *others[: draw.randint(0, 3)]]
+        meshes = [
+            as_made(real, own) if draw.random() < 0.6 else real,
+            *others[: draw.randint(0, 3)],
+        ]
         camera = CAMERAS[index % len(CAMERAS)]
         transforms = tabletop.random_transforms(len(meshes), (420, 800), own, camera)
+        if len(meshes) > 1 and draw.random() < 0.35:  # The last lies before the part, and aside.
+            aside = functional.normalize(
+                torch.tensor([draw.gauss(0, 1), draw.gauss(0, 1), 0]), dim=0
+            )
+            transforms[-1, :3, 3] = 0.85 * (transforms[0, :3, 3] + draw.uniform(45, 75) * aside)
+            if not painted and draw.random() < 0.5:  # In its colour, so that no edge parts them.
+                meshes[-1] = tabletop.repainted(meshes[-1], own)
+        if not painted and draw.random() < 0.3:
+            meshes = [polished(m, t[:3, :3], own) for m, t in zip(meshes, transforms, strict=True)]
         conditions = tabletop.Conditions(
             camera=camera,
             clutter=draw.choice([0.05, 0.3, 1, 1]),
@@ -101,7 +119,7 @@ def tabletop_frames(seed, work):
             holes=draw.choice([0, 0.05, 0.3]),
         )
         image, depth = tabletop.photograph(meshes, transforms, conditions, own)
-        if seed >= 500 and index % 3 == 0:
+        if plain and index % 3 == 0:
             image = image.float().mean(dim=0, keepdim=True).byte()
         truths = transforms[:1] if kind == "present" else transforms[:0]
 
@@ -200,7 +218,7 @@ class Table:
         """Each frame's score, and whether its best pose is right."""
         odds = self.odds(weights)
         best, column = odds.max(dim=1, keepdim=True)
-        score = confidence.probability(odds, self.rivals).gather(1, column)[:, 0]
+        score = confidence.probability(odds, self.rivals, RIVALRY).gather(1, column)[:, 0]
         rows = best.T.masked_fill(self.frame != self.frame.unique()[:, None], -torch.inf).argmax(1)
         return score[rows], self.right.gather(1, column)[rows, 0]
 
@@ -290,6 +308,7 @@ def main():
         sets["mesh"]["fitted"] += piled
         sets["mesh"]["LM-O's other half"] = real("lmo", (5, 8, 10, 12))
         sets["mesh"]["YCB-Video"] = real("ycbv", (1, 2, 3, 5, 6, 8, 9, 13, 14, 21))
+    sets["outline"] = {"fitted": sets["mesh"]["fitted"]}
     figure, fitted = Figure(figsize=(4.5, 4.2), layout="constrained"), {}
     chart = figure.add_subplot(xlabel="score", ylabel="share of best poses that are right")
     chart.plot([0, 1], [0, 1], ":", color="gray")
@@ -297,6 +316,7 @@ def main():
         names = TERMS[kind].split()
         weights = fit(Table(groups.pop("fitted"), names))
         fitted[kind] = {n: round(w, 3) for n, w in zip(names, weights.tolist(), strict=True)}
+        fitted[kind] |= {"rivalry": RIVALRY} if kind == "mesh" else {}
         print(fitted[kind])
         for name, frames in groups.items():
             report(name, Table(frames, names), weights, chart)

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 import posetorch as pt
-from posetorch.geometry import perspective
+from posetorch.geometry import perspective, rotations
 from posetorch.localizer import teaching
 
 LMO_TUNING = (1, 6, 9, 11)  # Constants are chosen on these objects, and reported on the others.
@@ -18,7 +18,7 @@ GIVEN = {
     "lmo": {"distance": (500, 1430), "pitch": (0, 90), "up": "z", "rolls": (-50, 50)},
     "piles": {"distance": (330, 420)},
 }
-LEAST_VISIBLE = 0.1
+LEAST_VISIBLE, MOST_DEGREES = 0.1, 20
 
 
 def teach(folder, obj, work, **options):
@@ -79,9 +79,14 @@ def sizes(model, truths, camera):
 
 
 def is_right(model, estimates, truths, symmetries, camera):
-    """(k,) whether no point is drawn over a sixth of the part's size from one of the `truths`."""
+    """(k,) whether each is within a sixth of the part's size of one of the `truths`, as drawn.
+
+    Its rotation must be right too, since a mirrored tilt is drawn alike.
+    """
     drawn = errors(model, estimates, truths, symmetries, camera)[1]
-    return (drawn < sizes(model, truths, camera) / 6).any(dim=1)
+    same = (truths[:, None] @ symmetries)[..., :3, :3]
+    degrees = rotations.geodesic(estimates[:, None, None, :3, :3], same).amin(dim=2)
+    return ((drawn < sizes(model, truths, camera) / 6) & (degrees < MOST_DEGREES)).any(dim=1)
 
 
 def is_outlined(model, estimates, truths, camera):

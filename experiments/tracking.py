@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 import torch
-from confidence import generated_mesh
+from generated import generated_mesh
 from real import is_right, read_frames, retuned, teach
 
 import posetorch as pt

@@ -14,13 +14,6 @@ MAX_PIXELS, MAX_DEGREES = 10.0, 9.0  # Pösl's limits of a success.
 _STEEP = 60.0  # Beyond this pitch, roll and yaw trade off and only their sum counts.
 
 
-def _nearest_equivalent(truth: Tensor, estimate: Tensor, symmetries: Any) -> Tensor:
-    """Of the rotations that look the same as `truth`, the nearest to `estimate`."""
-    turns = symmetry.symmetries(symmetries)[:, :3, :3]
-    agreement = (truth.mT @ estimate).flatten(1) @ turns.flatten(1).T
-    return truth @ turns[agreement.nan_to_num().argmax(dim=1)]
-
-
 def pose_errors(poses: Poses, truth: Poses, symmetries: Any = None) -> dict[str, Tensor]:
     """Each row's errors, (N,) float64, and the bool columns `found` and `failed`."""
     if len(poses) != len(truth) or not len(truth):
@@ -43,7 +36,8 @@ def pose_errors(poses: Poses, truth: Poses, symmetries: Any = None) -> dict[str,
     estimate, true = Poses(**want | got).rotation, Poses(**want).rotation
     if errors.keys() & set(ANGLES) and estimate is not None and true is not None:
         if symmetries is not None and len(symmetries):
-            true = _nearest_equivalent(true, estimate, symmetries)
+            same = symmetry.nearest(symmetry.symmetries(symmetries), true.mT @ estimate)
+            true = true @ same[:, :3, :3]
             want |= dict(zip(ANGLES, rotations.to_angles(true), strict=True))
             got |= dict(zip(ANGLES, rotations.to_angles(estimate), strict=True))
         angles = {n: rotations.wrap(got[n] - want[n]).abs() for n in ANGLES if n in errors}

@@ -133,7 +133,9 @@ def test_something_else_is_not_found(bilinear):
     assert not poses.found.any() and poses.yaw.isnan().all()
     eager = copy.deepcopy(bilinear)
     eager.min_score = 0
-    assert eager.predict(others).yaw.isfinite().all()
+    guesses = eager.predict(others)
+    assert guesses.found.all() and guesses.score.equal(poses.score)
+    assert (guesses.yaw.abs() <= 360).all()
 
 
 def wrongly_found(model, images, views):

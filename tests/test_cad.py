@@ -12,8 +12,10 @@ import posetorch as pt
 from posetorch.datasets import parts, tabletop
 from posetorch.datasets.tabletop import CAMERA, Conditions
 from posetorch.geometry import perspective, rotations
-from posetorch.localizer.model.symmetries import find_symmetries
-from posetorch.render.shapes import lathe
+from posetorch.localizer.model.surface import scattered
+from posetorch.localizer.model.symmetries import find_symmetries, near_spins
+from posetorch.localizer.rank import confidence
+from posetorch.render.shapes import box, lathe, peg
 
 trimesh = pytest.importorskip("trimesh")
 
@@ -146,14 +148,59 @@ def solid(made, colors=0.7):
 
 
 def test_symmetries_are_the_groups_of_known_solids():
-    box, prism = trimesh.creation.box((90, 60, 30)), trimesh.creation.cylinder(30, 20, sections=6)
+    block, prism = trimesh.creation.box((90, 60, 30)), trimesh.creation.cylinder(30, 20, sections=6)
     cone = lathe([(0, 0), (0, 30), (50, 0)], 0.7, 64)
-    fine = box.subdivide_to_size(6)
+    fine = block.subdivide_to_size(6)
     marked = solid(fine, torch.tensor((fine.vertices > 10).all(axis=1))[:, None] * 1.0)
-    meshes = (solid(box), solid(prism), solid(trimesh.creation.box((40, 40, 40))), cone, marked)
+    meshes = (solid(block), solid(prism), solid(trimesh.creation.box((40, 40, 40))), cone, marked)
     turn = rotations.from_vector(torch.tensor([20.0, 50, -30]))
     orders = [len(find_symmetries(mesh.moved((5, -80, 9), turn))) for mesh in meshes]
     assert orders == [4, 12, 24, 180, 1]
+
+
+def test_only_a_near_body_of_revolution_has_spins_and_they_are_about_its_axis():
+    shaft = lathe([(-45, 0), (-45, 25), (10, 25), (20, 15), (45, 15), (45, 0)], 0.7)
+    keyed = pt.Mesh.join([shaft, peg(6, 35, 0.7, -20, 0, 0)])
+    motion = perspective.transform(rotations.from_vector(60 * torch.randn(3)), 40 * torch.randn(3))
+
+    def spins(mesh):
+        mesh = mesh.moved(motion[:3, 3], motion[:3, :3])
+        surface = scattered(mesh, 2048, seed=0)[:, :6]
+        return near_spins(surface, find_symmetries(mesh), torch.eye(4)[None])
+
+    assert [spins(m) for m in (shaft, box((90, 60, 3), 0.7), box((90, 60, 40), 0.7))] == [None] * 3
+    own, axis = (
+        motion.inverse() @ spins(keyed) @ motion,
+        torch.tensor([[-45.0, 45], [0, 0], [0, 0]]),
+    )
+    assert (own[:, :3, :3] @ axis + own[:, :3, 3:] - axis).abs().max() < 1.5
+    degrees = own[:, 2, 1].atan2(own[:, 1, 1]).rad2deg().abs().sort().values
+    assert degrees.tolist() == pytest.approx([15 * (1 + i // 2) for i in range(23)], abs=0.5)
+
+
+def test_a_cans_label_tells_its_turn_and_a_blank_side_is_ambiguous():
+    side = [(x, 30) for x in range(-40, 41, 4)]
+    can = lathe([(-40, 0), *side, (40, 0)], 0.8, 64)
+    x, y, z = can.vertices.T
+    label = torch.stack([x / 100 + 0.5, (y > 0) * 0.7, (x * y > 0) * 0.7], dim=1)
+    can = can.replace(colors=label.where(((z < -24) & (x.abs() < 38))[:, None], 0.8))
+    model = pt.Localizer.from_mesh(can, CAMERA, distance=(400, 500), count=600)
+    turns = rotations.from_angles(
+        *torch.tensor([[0.0, 37, -52, 180], [15, -20, 10, 15], [0, 70, 200, 30]])
+    )
+    truths = perspective.transform(turns, torch.tensor([0.0, 0, 450]).expand(4, 3))
+    poses = model.predict(*shots(can, truths, clutter=0.3))
+    assert_right(poses[:3], truths[:3], 3, 0.005)
+    assert poses.status[3] == "ambiguous: another pose fits as well"
+
+
+def test_rivals_share_their_probability_and_a_duplicate_counts_once():
+    odds, group = torch.tensor([[2.0, 1.9, 1.0, 0.5, -1.0]]), torch.tensor([0, 0, 1, 1, 2])
+    rivals = (group[:, None] != group)[None]
+    shares = torch.tensor([2.0, 1.0, -1.0, 0.0]).softmax(dim=0)  # The last is that none is right.
+    torch.testing.assert_close(confidence.probability(odds, rivals, 1)[0, ::2], shares[:3])
+    sharper = confidence.probability(odds, rivals, 2)[0]
+    assert shares[0] < sharper[0] < odds[0, 0].sigmoid() and sharper[2] < shares[1]
 
 
 @pytest.mark.parametrize(

@@ -186,7 +186,13 @@ def test_gradients_still_flow_after_a_prediction(with_depth, part, localizer):
     poses = model.predict(view.images, depth)
     x, image = (poses.x + 2).requires_grad_(), (view.images / 255).requires_grad_()
     model.log_likelihood(image, poses.replace(x=x), depth).backward()
-    assert x.grad < 0 and image.grad.isfinite().all() and image.grad.any()
+    step = 0.02 * image.grad / image.grad.norm()
+    with torch.no_grad():
+        up, down = (
+            model.log_likelihood(image + s, poses.replace(x=x), depth) for s in (step, -step)
+        )
+    assert x.grad < 0
+    assert (up - down).item() == pytest.approx(2 * (step * image.grad).sum().item(), rel=0.1)
 
 
 def test_a_cpus_shortcuts_change_no_pose(part, localizer, monkeypatch):

@@ -10,6 +10,8 @@ import posetorch as pt
 from posetorch.datasets import parts, scenes, tabletop
 from posetorch.datasets.tabletop import CAMERA, Conditions
 from posetorch.geometry import perspective, rotations
+from posetorch.localizer.instances import Instances
+from posetorch.localizer.watch import Watch
 from posetorch.render import render
 from posetorch.render.shapes import lathe
 
@@ -104,6 +106,33 @@ def test_a_new_part_gets_a_new_id_and_a_still_scene_is_not_searched(table, figur
         poses, count = tracker.step(frame), 1 + (index >= 6)
         assert poses.track_id.tolist() == poses.part.tolist() == list(range(count))
         assert near(poses, truths[index]).diag().all() and len(searches) == count
+
+
+def test_a_doubtful_track_gives_way_to_the_part(figurine):
+    (mesh, model), other = figurine(1), figurine(2)[0]
+    truths = torch.stack(
+        [placed((0, 70, 30, 90, 0, 520), (20, 40, 0, -80, 6 * t, 540)) for t in range(2)]
+    )
+    frames, model = film([other, mesh], truths, 0), copy.deepcopy(model)
+    model.min_score = 1e-4
+    tracker = pt.Tracker(model, counts=1)
+    assert tracker.step(film([other], truths[:1, :1], 0)).found.all()
+    poses = [tracker.step(frame) for frame in frames][-1]
+    assert near(poses, truths[1]).tolist() == [[False, True]]
+
+
+def test_only_what_changed_is_searched_again_but_not_for_ever():
+    before = scenes.clutter(1, (240, 320)) / 255
+    watch, nothing = Watch(), Instances((240, 320), 0.5, [1])
+    after = before.clone()
+    after[..., 40:60, 200:230] = 1 - after[..., 40:60, 200:230].round()
+    before, after = (next(pt.Views(image).batches()) for image in (before, after))
+    watch.searched(before, nothing, False)
+    assert watch.still(before, nothing) is None
+    nothing.skipped = watch.still(after, nothing)
+    closed = nothing.closed(0.5)  # In blocks of 2 pixels.
+    assert not closed[20:30, 100:115].any() and closed.mean() > 0.9
+    assert [watch.still(after, nothing) is None for _ in range(3)] == [False, False, True]
 
 
 def test_a_symmetric_part_does_not_jump():

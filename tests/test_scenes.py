@@ -22,13 +22,18 @@ def cluttered(name, **options):
     return parts.sequence(name, 3, 3, background=scenes.clutter(9, SIZE), **options)
 
 
-@pytest.mark.parametrize("name", "ab")
+@pytest.mark.parametrize("name", "abc")
 def test_clutter_occlusion_and_absence(name, localizer, device):
     model, views = localizer(name).to(device), cluttered(name)
     try:
         for scene in (views, scenes.occluded(views, scenes.clutter(9, SIZE, seed=1), 0.3)):
             assert pt.evaluate(model.predict(scene.images), scene.poses)["fail_percent"] == 0
-        absent = torch.cat([cluttered("c").images[:4], torch.zeros(1, 3, *SIZE, dtype=torch.uint8)])
+        absent = torch.cat(
+            [
+                cluttered("a" if name == "c" else "c").images[:4],
+                torch.zeros(1, 3, *SIZE, dtype=torch.uint8),
+            ]
+        )
         assert not model.predict(absent).found.any()
     finally:
         model.cpu()

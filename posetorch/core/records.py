@@ -1,7 +1,8 @@
 """Objects as JSON plus tensors, so that saving them needs no pickle."""
 
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 from numbers import Integral
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from posetorch.core.errors import InputError
 
 KINDS: dict[str, type["Record"]] = {}
+_signature: Callable[[type], inspect.Signature] = cache(inspect.signature)
 
 
 class Record:
@@ -42,7 +44,7 @@ def fields(record: type) -> dict[str, Any]:
     for cls in record.__mro__:
         if not issubclass(cls, Record) or "__init__" not in vars(cls):
             continue
-        listed = list(inspect.signature(cls).parameters.values())
+        listed = list(_signature(cls).parameters.values())
         for parameter in listed:
             if parameter.kind is not parameter.VAR_KEYWORD:
                 found.setdefault(parameter.name, parameter.default)

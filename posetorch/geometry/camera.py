@@ -59,6 +59,11 @@ class Camera(Record, kind="camera"):
         """The geometric mean of the focal lengths, in pixels."""
         return float(self.matrix[0, 0] * self.matrix[1, 1]) ** 0.5
 
+    @cached_property
+    def _affines(self) -> list[Any]:
+        """The columns of the maps to pixels and back."""
+        return [[*map(tuple, m[:2].T.tolist())] for m in (self.matrix, self.matrix.inverse())]
+
     @classmethod
     def of(cls, camera: Any) -> "Camera":
         """A `Camera` as it is, or from a 3 x 3 matrix or a file."""
@@ -111,18 +116,18 @@ class Camera(Record, kind="camera"):
         if self.distortion:
             gain, shift = self._lens(plane)
             plane = plane * gain + shift
-        return _mapped(self.matrix, plane)
+        return _mapped(self._affines[0], plane)
 
     def rays(self, pixels: Tensor) -> Tensor:
         """The points (..., 3) at z = 1 that project onto `pixels` (..., 2)."""
-        plane = distorted = _mapped(self.matrix.inverse(), pixels)
+        plane = distorted = _mapped(self._affines[1], pixels)
         for _ in range(20 if self.distortion else 0):
             gain, shift = self._lens(plane)
             plane = (distorted - shift) / gain
         return torch.nn.functional.pad(plane, (0, 1), value=1.0)
 
 
-def _mapped(matrix: Tensor, points: Tensor) -> Tensor:
-    """`points` (..., 2) under an affine `matrix` (3, 3), with no product that autocast lowers."""
-    by_x, by_y, shift = constants.like(points, *map(tuple, matrix[:2].T.tolist()))
+def _mapped(columns: Any, points: Tensor) -> Tensor:
+    """`points` (..., 2) under an affine map's `columns`, with no product for autocast to lower."""
+    by_x, by_y, shift = constants.like(points, *columns)
     return shift.addcmul(by_x, points[..., :1]).addcmul(by_y, points[..., 1:])

@@ -42,6 +42,11 @@ def _given(matrices: Any) -> Tensor:
     return torch.cat([identity, given.reshape(-1, 4, 4)])
 
 
+def nearest(listed: Tensor, turns: Tensor) -> Tensor:
+    """(..., 4, 4) of those `listed` (S, 4, 4), the nearest to each of the `turns` (..., 3, 3)."""
+    return listed[(turns.flatten(-2) @ listed[:, :3, :3].flatten(1).T).nan_to_num().argmax(dim=-1)]
+
+
 def symmetries(declared: Any, up: str = "-y") -> Tensor:
     """(S, 4, 4) float64 transforms, the identity first.
 

@@ -112,9 +112,8 @@ def take_in(
 ) -> None:
     """Add the valid hypotheses of a `finding` that score `least` to what is `found`."""
     verdict, level = finding.verdict, search.pipeline.part.levels[-1]
-    assert finding.alphas is not None
+    assert finding.alphas is not None and verdict.true is not None
     poses, width = search.outcome.poses(verdict, search.camera), verdict.hypotheses.width
-    true = search.outcome.true(verdict.hypotheses)
     pose, scores = verdict.hypotheses.pose, verdict.measures["score"].tolist()
     for row, (window, rankings) in enumerate(
         zip(finding.windows, verdict.ranking.tolist(), strict=True)
@@ -126,8 +125,10 @@ def take_in(
                 pixels = instances.covered(
                     pose[at], finding.alphas[at], search.outcome.grid, level.cell, frame.block
                 )
-                own = (poses, row * width + column, verdict, true[at], scores[row][column], ranking)
-                candidates.append(Candidate(*own, frame.blocks(pixels), part, window.index))
+                own = (poses, row * width + column, verdict, verdict.true[at], scores[row][column])
+                candidates.append(
+                    Candidate(*own, ranking, frame.blocks(pixels), part, window.index)
+                )
         frame.add(candidates)
 
 
@@ -136,7 +137,7 @@ def _detect(search: Search, found: Sequence[Instances], part: int, min_score: fl
     if search.pipeline.correlator is None:
         raise InputError("detect: needs search='correlation'; a grid finds one part")
     tuning, count = search.pipeline.part.tuning, found[0].counts[part]
-    if count == 1 and search.shared is None:
+    if count == 1 and search.shared is None and found[0].skipped is None:
         for finding in search.findings():
             take_in(search, finding, found, part)
         return
@@ -193,4 +194,4 @@ def _rounds(
 def _claimed(frame: Instances, window: Window, least: float) -> Tensor:
     left, top = (pixels // frame.block for pixels in window.corner)
     rows, columns = (pixels // frame.block for pixels in window.form.size)
-    return frame.claimed(least)[None, top : top + rows, left : left + columns]
+    return frame.closed(least)[None, top : top + rows, left : left + columns]

@@ -358,14 +358,15 @@ class Localizer(Estimator, kind="localizer"):
         check_depth_kind(views, self.state.extractor.depth_kind, isinstance(images, Views))
         return views
 
-    def camera_for(self, views: Views, camera: Any) -> Camera | None:
+    def camera_for(self, views: Views | None, camera: Any) -> Camera | None:
         """The `camera` given, or that of the `views`, or the one taught for; if it can serve."""
         part: Part = self.state
         if part.placement.pixels_per_mm is None:
             return None
         if camera is not None:
             return Camera.of(camera)
-        return views.camera or (part.reach.camera if part.reach else None)
+        own = None if views is None else views.camera
+        return own or (part.reach.camera if part.reach else None)
 
     def _scale_range(self, frames: Frames, camera: Camera | None) -> tuple[float, float]:
         if self.scales is not None or camera is None:
@@ -497,13 +498,8 @@ class Localizer(Estimator, kind="localizer"):
 
     def outline(self, poses: Poses, camera: Any = None) -> list[Tensor]:
         """For each of the `poses`, pixels (m, 2) on the part's outline; none if it is NaN."""
-        lens = (
-            Camera.of(camera)
-            if camera is not None
-            else self.state.reach and self.state.reach.camera
-        )
         with self.computing():
-            return outlines(self.state, poses, lens)
+            return outlines(self.state, poses, self.camera_for(None, camera))
 
     def log_likelihood(
         self, images: Any, poses: Poses, depth: Any = None, camera: Any = None

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from posetorch.features import filters
 from posetorch.features.pyramid import homogeneous
 from posetorch.geometry.poses import Poses
 from posetorch.localizer.features import sampling
@@ -65,6 +66,7 @@ class Instances:
         size: The frame's height and width.
         overlap: A candidate is another's duplicate if this share of it is explained.
         counts: The most instances of each part, or None for no limit.
+        skipped: (h, w) at any resolution, 1 where no new instance is looked for.
     """
 
     size: tuple[int, int]
@@ -73,6 +75,7 @@ class Instances:
     block: int = BLOCK
     candidates: list[Candidate] = field(default_factory=list)
     kept: list[Candidate] = field(default_factory=list)
+    skipped: Tensor | None = None
 
     @property
     def _shape(self) -> tuple[int, int]:
@@ -110,6 +113,14 @@ class Instances:
         for candidate in self.kept:
             mask[candidate.blocks] += candidate.score >= least
         return mask.view(self._shape).clamp_max_(1)
+
+    def closed(self, least: float) -> Tensor:
+        """(h, w) 1 for the blocks that are `claimed` or `skipped`."""
+        if self.skipped is None:
+            return self.claimed(least)
+        return self.claimed(least).maximum(
+            filters.resize(self.skipped[None, None], self._shape)[0, 0]
+        )
 
     def best_guesses(self, part: int) -> list[Candidate]:
         """All the instances of a `part`, and up to its count those that others explain."""

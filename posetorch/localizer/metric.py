@@ -1,5 +1,7 @@
 """The last stage of a search with a camera: the mesh, or a sensor's depth, places the part."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -18,13 +20,6 @@ from posetorch.localizer.tuning import Schedule
 _AHEAD = 0.01  # Log odds that put one pose before another.
 _FAR = 100.0  # Radii.
 _INHERITED = ("fit", "detail", "area")  # From the leader, where nothing was taught.
-
-
-def _in_frames(pipeline: Pipeline, sight: Sight, hypotheses: Hypotheses) -> Tensor:
-    """(n, k, 6) in the frames' pixels, with true angles."""
-    pose = hypotheses.pose
-    angles = pipeline.part.charts.outside(pose[..., 2:5], hypotheses.chart)
-    return torch.cat([pose[..., :2] + sight.corners[:, None], angles, pose[..., 5:]], dim=2)
 
 
 def ranged(pipeline: Pipeline, sight: Sight, verdict: Verdict) -> Verdict:
@@ -46,40 +41,75 @@ def meshed(
     pipeline: Pipeline,
     schedule: Schedule,
     limits: Limits,
-    scene: Scene,
+    scene: Scene | None,
     sight: Sight,
     hypotheses: Hypotheses,
 ) -> Verdict:
-    """The `hypotheses` after refining against the mesh, and beside them the leaders turned over."""
-    part, pose = pipeline.part, _in_frames(pipeline, sight, hypotheses)
-    given = (pipeline, schedule, limits, scene, sight)
-    start = Rigid(*part.placement.rigid(pose, sight.camera))
-    first = _fitted(*given, start, hypotheses.valid, None)
-    if not schedule.leaders:
-        return first
-    leaders = first.columns(
-        selection.best(part, first.hypotheses, first.ranking, schedule.leaders, 1)
-    )
-    assert leaders.rigid is not None and part.shape is not None
+    """The `hypotheses` after refining against the mesh, and beside them the leaders' look-alikes.
+
+    Without a `scene`, the mesh alone judges them.
+    """
+    part, shape = pipeline.part, pipeline.part.shape
+    assert shape is not None
+    fit = partial(_fitted, pipeline, schedule, limits, scene, sight)
+
+    def leading(verdict: Verdict) -> Verdict:
+        return verdict.columns(selection.best(part, *verdict[:2], schedule.leaders, 1))
+
+    verdict = fit(_rigid(pipeline, sight, hypotheses), hypotheses.valid, None)
+    if not schedule.leaders or scene is None:
+        return verdict
+    if shape.spins is not None:
+        spun = _spun(pipeline, limits, scene, sight, leading(verdict), shape.spins)
+        verdict = _joined(verdict, fit(_rigid(pipeline, sight, spun), spun.valid, None))
+    leaders, tuning = leading(verdict), part.tuning.fitting
+    assert leaders.rigid is not None
     # Among them is the leader itself again, from nearer: a blurred part has yet to settle.
-    flips = torch.cat([part.shape.symmetries[:1], part.shape.flips])
-    count = len(flips)
-    each = each_tensor(lambda field: field.repeat_interleave(count, dim=1), leaders)
-    flipped = _flipped(leaders.rigid, flips)
-    tuning = part.tuning.fitting
-    again = constants.like(pose, *[1, *[0] * (count - 1)] * leaders.hypotheses.width) > 0
-    flipped = flipped._replace(
-        point=flipped.point.where(~again[:, None], flipped.point * tuning.nearer)
-    )
-    second = _fitted(*given, flipped, each.ranking > -torch.inf, each.measures)
+    flips = torch.cat([shape.symmetries[:1], shape.flips])
+    each = each_tensor(lambda field: field.repeat_interleave(len(flips), dim=1), leaders)
+    rotation, point = _flipped(leaders.rigid, flips)
+    again = constants.like(point, *[1, *[0] * len(shape.flips)] * leaders.hypotheses.width) > 0
+    start = Rigid(rotation, point.where(~again[:, None], point * tuning.nearer))
+    second = fit(start, each.ranking > -torch.inf, each.measures)
     again = again & (second.ranking + tuning.preferred > each.ranking)
 
     def inherited(own: Tensor, parent: Tensor) -> Tensor:
         return own.where(~again, own.maximum(parent + _AHEAD))
 
     second.measures["odds"] = inherited(second.measures["odds"], each.measures["odds"])
-    second = second._replace(ranking=inherited(second.ranking, each.ranking))
+    return _joined(verdict, second._replace(ranking=inherited(second.ranking, each.ranking)))
+
+
+def _joined(first: Verdict, second: Verdict) -> Verdict:
     return each_tensor(lambda *fields: side_by_side(fields), first, second)
+
+
+def _rigid(pipeline: Pipeline, sight: Sight, hypotheses: Hypotheses) -> Rigid:
+    """The metric poses of `hypotheses` in the windows' pixels."""
+    part, corners = pipeline.part, functional.pad(sight.corners, (0, 4))[:, None]
+    return Rigid(*part.placement.rigid(part.charts.true(hypotheses) + corners, sight.camera))
+
+
+def _apparent(
+    pipeline: Pipeline, sight: Sight, rigid: Rigid, valid: Tensor
+) -> tuple[Hypotheses, Tensor]:
+    """Undo `_rigid`; and the true angles (n, k, 3)."""
+    pose = pipeline.part.placement.apparent(*rigid, sight.camera)
+    valid = valid & pose.isfinite().all(dim=2)
+    pose = pose.nan_to_num(0, 0, 0) - functional.pad(sight.corners, (0, 4))[:, None]
+    return pipeline.part.hypotheses(pose)._replace(valid=valid), pose[..., 2:5]
+
+
+def _spun(
+    pipeline: Pipeline, limits: Limits, scene: Scene, sight: Sight, leaders: Verdict, spins: Tensor
+) -> Hypotheses:
+    """The `leaders` at those of their `spins` where they look best."""
+    assert leaders.rigid is not None
+    start = _each(leaders.rigid, leaders.rigid.rotation[:, :, None] @ spins[:, :3])
+    valid = (leaders.ranking > -torch.inf).repeat_interleave(len(spins), dim=1)
+    choosing = pipeline.part.tuning.spun.widened(leaders.hypotheses.width)
+    held = _apparent(pipeline, sight, start, valid)[0]
+    return pipeline.advance(choosing, limits, scene, None, None, held)
 
 
 def _flipped(pose: Rigid, flips: Tensor) -> Rigid:
@@ -91,15 +121,20 @@ def _flipped(pose: Rigid, flips: Tensor) -> Rigid:
     ray = functional.normalize(point, dim=-1)[..., None]
     mirror = constants.constant(ray, torch.eye, 3) - 2 * ray @ ray.mT
     moved = rotation @ flips[:, :3]
-    moved = torch.cat([moved[:, :, :-1], mirror @ moved[:, :, -1:]], dim=2)
-    return Rigid(moved[..., :3].flatten(1, 2), (point + moved[..., 3]).flatten(1, 2))
+    return _each(pose, torch.cat([moved[:, :, :-1], mirror @ moved[:, :, -1:]], dim=2))
+
+
+def _each(pose: Rigid, moved: Tensor) -> Rigid:
+    """(n, k x F) from rotations, each beside a shift from the `pose`'s point: (n, k, F, 3, 4)."""
+    point = pose.point[:, :, None] + moved[..., 3]
+    return Rigid(moved[..., :3].flatten(1, 2), point.flatten(1, 2))
 
 
 def _fitted(
     pipeline: Pipeline,
     schedule: Schedule,
     limits: Limits,
-    scene: Scene,
+    scene: Scene | None,
     sight: Sight,
     start: Rigid,
     valid: Tensor,
@@ -113,15 +148,17 @@ def _fitted(
     start = Rigid(start.rotation.nan_to_num(), start.point.nan_to_num(far, far, far))
     rounds = tuning.fitting.rounds[-schedule.rounds :]
     rigid, information, measures = fit_to_mesh(part.shape, sight, start, rounds, tuning.fitting)
-    pose = part.placement.apparent(*rigid, sight.camera)
-    valid = valid & pose.isfinite().all(dim=2)
-    pose = pose.nan_to_num(0, 0, 0) - functional.pad(sight.corners, (0, 4))[:, None]
-    hypotheses, seen = pipeline.measured(limits, scene, part.hypotheses(pose)._replace(valid=valid))
-    untaught = part.charts.beyond(pose[..., 2:5], pipeline.tilts) > tuning.confidence.tilt_slack
-    for name in _INHERITED if parents else ():
-        seen[name] = (parents or seen)[name].where(untaught, seen[name])
-    measures |= seen | {"untaught": untaught.to(pose), "size": pose[..., 5] + pipeline.log_radius}
-    odds = confidence.log_odds(pipeline.judges[-1], measures, tuning.confidence.mesh)
+    hypotheses, angles = _apparent(pipeline, sight, rigid, valid)
+    untaught = part.charts.beyond(angles, pipeline.tilts) > tuning.confidence.tilt_slack
+    size = hypotheses.pose[..., 5] + pipeline.log_radius
+    measures |= {"untaught": untaught.to(size), "size": size}
+    if scene is not None:
+        hypotheses, seen = pipeline.measured(limits, scene, hypotheses)
+        for name in _INHERITED if parents else ():
+            seen[name] = (parents or seen)[name].where(untaught, seen[name])
+        measures |= seen
+    weights = tuning.confidence.outline if scene is None else tuning.confidence.mesh
+    odds = confidence.log_odds(pipeline.judges[-1], measures, weights)
     odds = odds - tuning.confidence.untaught * untaught
     measures["odds"] = odds = odds.masked_fill(~hypotheses.valid, -torch.inf)
     ranking = (

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from posetorch.core.graphs import fetched
-from posetorch.geometry import perspective, rotations
+from posetorch.geometry import perspective, rotations, symmetry
 from posetorch.geometry.camera import Camera
 from posetorch.geometry.poses import Poses, Reason
 from posetorch.localizer.hypotheses import Hypotheses
@@ -40,27 +40,24 @@ class Outcome:
         self.charts = replace(charts, poles=poles)
         self.placement = replace(part.placement, pivot=pivot)
 
-    def true(self, hypotheses: Hypotheses) -> Tensor:
-        """(n, k, 6) their poses with true angles."""
-        own = hypotheses.pose
-        angles = self.charts.outside(own[..., 2:5], hypotheses.chart)
-        return torch.cat([own[..., :2], angles, own[..., 5:]], dim=2)
-
     def rivals(self, verdict: Verdict) -> Tensor | None:
-        """(n, k, k) true for poses at one place that are drawn apart, whatever the symmetries."""
+        """(n, k, k) true for poses at one place that lie apart, whatever the symmetries."""
         if verdict.rigid is None or self.geometry is None or verdict.hypotheses.width == 1:
             return None
         (symmetries, points), (rotation, point) = self.geometry, verdict.rigid
-        pose, (near, apart) = verdict.hypotheses.pose, self.tuning.confidence.rival
-        nearest = _nearest(symmetries, rotation[:, None].mT @ rotation[:, :, None])
-        ours = perspective.transform(rotation, point)[..., :3, :]
+        pose, tuning = verdict.hypotheses.pose, self.tuning.confidence
+        nearest = symmetry.nearest(symmetries, rotation[:, None].mT @ rotation[:, :, None])
+        # One image tells distance badly, so each pose is moved along its ray to the same.
+        away = point.norm(dim=2, keepdim=True)
+        ours = perspective.transform(
+            rotation, point / away * away.nanmedian(dim=1, keepdim=True).values
+        )[..., :3, :]
         points = functional.pad(points, (0, 1), value=1.0).T
-        drawn = [m @ points for m in (ours[:, :, None], ours[:, None] @ nearest)]
-        gaps = (drawn[0] / drawn[0][..., 2:, :] - drawn[1] / drawn[1][..., 2:, :]).norm(dim=3)
-        size = 2 * points[:3].norm(dim=0).max() / point[..., 2:]
-        radius = self.pipeline.part.radius * pose[..., 5:].exp()
+        gaps = ((ours[:, :, None] - ours[:, None] @ nearest) @ points).norm(dim=3).amax(dim=3)
+        radius, (near, apart) = self.pipeline.part.radius * pose[..., 5:].exp(), tuning.rival
         together = torch.cdist(pose[..., :2], pose[..., :2]) < near * radius
-        return together & (gaps.amax(dim=3) > apart * size)
+        least = (tuning.least_rival / radius).clamp_min(2 * apart) * points[:3].norm(dim=0).max()
+        return together & (gaps > least)
 
     def nearest(self, verdict: Verdict, earlier: Tensor, camera: Camera | None) -> Verdict:
         """Of the poses that are equal to a `verdict`'s, the nearest to `earlier` ones (n, 6)."""
@@ -68,11 +65,11 @@ class Outcome:
             return verdict
         (rotation, point), symmetries = verdict.rigid, self.geometry[0]
         between = rotation.mT @ self.placement.rigid(earlier, camera)[0][:, None]
-        moved = rotation @ _nearest(symmetries, between)[..., :3, :]
+        moved = rotation @ symmetry.nearest(symmetries, between)[..., :3, :]
         rigid = Rigid(moved[..., :3], point + moved[..., 3])
         pose = self.placement.apparent(*rigid, camera)
         hypotheses = verdict.hypotheses._replace(pose=pose, chart=0 * verdict.hypotheses.chart)
-        return verdict._replace(hypotheses=hypotheses, rigid=rigid)
+        return verdict._replace(hypotheses=hypotheses, rigid=rigid, true=pose)
 
     def odds(self, verdict: Verdict) -> Tensor:
         """(n, k) in log: those that the mesh or a backbone gave, or else the appearance's."""
@@ -81,8 +78,8 @@ class Outcome:
         return confidence.log_odds(self.judge, verdict.measures, self.tuning.confidence.appearance)
 
     def scored(self, verdict: Verdict, limits: Limits, camera: Camera | None) -> Verdict:
-        """The `verdict` with the measures `score` and `reason`."""
-        measures, tuning, pose = verdict.measures, self.tuning, self.true(verdict.hypotheses)
+        """The `verdict` with `true`, and the measures `score` and `reason`."""
+        measures, tuning, pose = verdict.measures, self.tuning, self.charts.true(verdict.hypotheses)
         low, high = map(math.log, limits.scales)
         room = (pose[..., 5] - low).minimum(high - pose[..., 5]) + (low == high)
         if verdict.rigid is None:
@@ -98,7 +95,8 @@ class Outcome:
                 causes[Reason.DEPTH] = ~(gain.log().abs() < tuning.ranking.contradiction)
                 score = score * ~causes[Reason.DEPTH]
         else:
-            score = confidence.probability(measures["odds"], self.rivals(verdict))
+            rivalry = tuning.confidence.mesh.get("rivalry", 1.0)
+            score = confidence.probability(measures["odds"], self.rivals(verdict), rivalry)
             untaught, off = measures["untaught"] > 0, torch.zeros_like(score)
             if "depth_known" in measures:
                 off = measures["depth_through"] + measures["depth_hidden"]
@@ -113,7 +111,7 @@ class Outcome:
         for cause, holds in causes.items():  # The last that holds is named.
             reason = reason.masked_fill(holds, cause)
         score = score.nan_to_num() * (verdict.ranking > -torch.inf)
-        return verdict._replace(measures=measures | {"score": score, "reason": reason})
+        return verdict._replace(measures=measures | {"score": score, "reason": reason}, true=pose)
 
     def _gain(self, pose: Tensor, measures: dict[str, Tensor], camera: Camera) -> Tensor:
         """The distance that depth gives, over that of the apparent size."""
@@ -121,7 +119,8 @@ class Outcome:
 
     def poses(self, verdict: Verdict, camera: Camera | None) -> Poses:
         """A row for each hypothesis of a `scored` verdict in its frames' pixels, frame by frame."""
-        pose, measures = self.true(verdict.hypotheses), verdict.measures
+        pose, measures = verdict.true, verdict.measures
+        assert pose is not None
         if camera is None:
             poses = self.placement.outward(pose.flatten(0, 1))
         else:
@@ -163,15 +162,10 @@ class Outcome:
         """(n, k, 6, 6) from a change in a hypothesis's numbers to a `Rigid.moved` step."""
         poses = hypotheses.pose.double()[:, :, None] + nudge * torch.eye(7)[:, 1:]
         chart = hypotheses.chart.repeat_interleave(7, dim=1)
-        true = self.true(Hypotheses.of(poses.flatten(1, 2), chart)).view_as(poses)
+        true = self.charts.true(Hypotheses.of(poses.flatten(1, 2), chart)).view_as(poses)
         rotation, point = self.placement.rigid(true, camera)
         turns = (rotation[:, :, 1:] @ rotation[:, :, :1].mT)[..., [2, 0, 1], [1, 2, 0]].rad2deg()
         return torch.cat([turns, point[:, :, 1:] - point[:, :, :1]], dim=3).mT / nudge
-
-
-def _nearest(symmetries: Tensor, turns: Tensor) -> Tensor:
-    """(..., 4, 4) of the `symmetries` (S, 4, 4), the nearest to each of the `turns` (..., 3, 3)."""
-    return symmetries[(turns.flatten(-2) @ symmetries[:, :3, :3].flatten(1).T).argmax(dim=-1)]
 
 
 def _about(arm: Tensor, spread: Tensor) -> Tensor:

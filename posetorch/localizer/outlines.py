@@ -16,7 +16,7 @@ _ALONG = (-0.02, -0.01, 0.0, 0.01, 0.02)  # Radii along a mesh's edge, around ea
 def outlines(part: Part, poses: Poses, camera: Camera | None) -> list[Tensor]:
     """`Localizer.outline`: of the mesh if there is one and a camera, or else of the alpha."""
     like, metric = part.levels[-1].grid, poses.z is not None or poses.matrix is not None
-    camera = camera if metric and part.placement.pixels_per_mm is not None else None
+    camera = camera if metric else None
     drawn = []
     for pose in part.placement.given(poses.to(like.device), camera).to(like):
         if not pose.isfinite().all():

@@ -72,6 +72,7 @@ class Verdict(NamedTuple):
         information: (n, k, 6, 6) the curvature of the cost, if there is a camera. It is along
             the hypotheses' six numbers, or given `rigid`, along its steps.
         rigid: The poses that the mesh fits, which the hypotheses then stand for.
+        true: (n, k, 6) the hypotheses' poses with true angles, once the host has scored them.
     """
 
     hypotheses: Hypotheses
@@ -79,6 +80,7 @@ class Verdict(NamedTuple):
     measures: dict[str, Tensor]
     information: Tensor | None = None
     rigid: Rigid | None = None
+    true: Tensor | None = None
 
     def columns(self, chosen: Tensor) -> "Verdict":
         """The `chosen` (n, j) of each frame's."""

@@ -143,7 +143,11 @@ class Search:
         wanted = [windows.around_pose(part, row, self.frames.size, i, s) for i, (row, s) in pairs]
         found = []
         for some in windows.batched(part, wanted, _BATCH_BYTES[self.frames.images.is_cpu]):
-            found.append(self.attempt(schedule, self.observe(some), some))
+            if schedule.stages:
+                found.append(self.attempt(schedule, self.observe(some), some))
+            else:  # The mesh needs no features.
+                given = (schedule, self.limits, None, self._cut(some)[2], self._starts(some))
+                found.append(self._finding(some, self._call(metric.meshed, self.pipeline, *given)))
         return found
 
     def log_likelihood(self, poses: Tensor) -> Tensor:
@@ -178,38 +182,46 @@ class Search:
         pieces = [piece for window in wanted for piece in windows.within_memory(part, window)]
         return windows.batched(part, pieces, _BATCH_BYTES[self.frames.images.is_cpu])
 
-    def observe(self, some: list[Window]) -> Batch:
-        """Cut `some` windows out, and compute their features."""
-        pipeline, frames, (first, *_) = self.pipeline, self.frames, some
-        form, like, corners = first.form, pipeline.like, [window.corner for window in some]
+    def _cut(self, some: list[Window]) -> tuple[Tensor, Tensor | None, Sight | None]:
+        """The images of `some` windows, their depth if it is used, and what the camera sees."""
+        pipeline, frames, (rows, columns) = self.pipeline, self.frames, some[0].form.size
+        like, corners = pipeline.like, [window.corner for window in some]
 
         def cut(planes: Tensor) -> Tensor:
-            if form.size == frames.size and [w.frame for w in some] == list(range(len(planes))):
+            if (rows, columns) == frames.size and [w.frame for w in some] == [*range(len(planes))]:
                 return planes
-            (rows, columns), pairs = form.size, zip(some, corners, strict=True)
+            pairs = zip(some, corners, strict=True)
             return torch.stack(
                 [planes[w.frame, ..., y : y + rows, x : x + columns] for w, (x, y) in pairs]
             )
 
         images, senses = cut(frames.images), pipeline.part.extractor.senses
         depth = cut(frames.depth) if frames.depth is not None and (senses or self._ranged) else None
-        sight = start = allowed = None
-        if self.camera is not None:
-            images, z, moved = to_float(images, like.dtype), None, None
-            if depth is not None and self._ranged:
-                depth = measured(depth.to(like), "sensor")[0]
-                if self.meshed:
-                    depth, moved = self._call(aligned, images, depth)
-                z = depth[:, None]
-            sight = Sight(images, z, uploaded(corners, like), self.camera, moved)
+        if self.camera is None:
+            return images, depth, None
+        images, z, moved = to_float(images, like.dtype), None, None
+        if depth is not None and self._ranged:
+            depth = measured(depth.to(like), "sensor")[0]
+            if self.meshed:
+                depth, moved = self._call(aligned, images, depth)
+            z = depth[:, None]
+        return images, depth, Sight(images, z, uploaded(corners, like), self.camera, moved)
+
+    def _starts(self, some: list[Window]) -> Hypotheses:
+        """(n, 1) the poses that `some` windows are around, in their own pixels."""
+        poses = uploaded([window.start for window in some], self.pipeline.like)
+        return self.pipeline.part.hypotheses((poses - _shifts(some, poses))[:, None])
+
+    def observe(self, some: list[Window]) -> Batch:
+        """Cut `some` windows out, and compute their features."""
+        pipeline, frames, (first, *_) = self.pipeline, self.frames, some
+        form, like, corners = first.form, pipeline.like, [window.corner for window in some]
+        (images, depth, sight), allowed = self._cut(some), None
         lens = lens_atlas(self.camera, form.size, corners, like)
-        given = (images, depth if senses else None, lens, form.scales)
+        given = (images, depth if pipeline.part.extractor.senses else None, lens, form.scales)
         if first.start is not None:
-            poses = uploaded([w.start for w in some], like)
-            start = pipeline.part.hypotheses((poses - _shifts(some, like))[:, None])
-            return Batch(
-                Scene(self._call(pipeline.pyramid, *given), lens), None, None, start, sight
-            )
+            scene = Scene(self._call(pipeline.pyramid, *given), lens)
+            return Batch(scene, None, None, self._starts(some), sight)
         memo = None  # Tiles keep none, since their frames' layers would not fit the memory.
         if self.shared is not None and self.graphs is None and form.size == frames.size:
             memo = self.shared.layers.setdefault(tuple(window.frame for window in some), {})
@@ -274,7 +286,9 @@ class Search:
         Given its `verdict`, only the metric stage is left to do.
         """
         verdict = self._on_rows(partial(self._placed, schedule), rows, batch, verdict)
-        some = some if rows is None else [some[row] for row in rows]
+        return self._finding(some if rows is None else [some[row] for row in rows], verdict)
+
+    def _finding(self, some: list[Window], verdict: Verdict) -> Finding:
         alphas = instances.alphas(self.pipeline.part, verdict.hypotheses) if self.covering else None
         verdict, alphas = fetched((verdict, alphas))
         if any(any(window.corner) for window in some):

@@ -62,7 +62,7 @@ class Tracker:
 
     Args:
         model: A fitted `Localizer`, or a `PartSet`.
-        counts, overlap: As `detect` takes them. While it holds `counts`, it does not search.
+        counts, overlap: As `detect` takes them. While sure of `counts`, it does not search.
     """
 
     def __init__(
@@ -112,7 +112,9 @@ class Tracker:
             held = self._held(frame)
             lost = [track for track in self._tracks if track not in held]
             urgent = not held or any(not track.lost for track in lost)
-            full = all(sum(t.part == part for t in held) == n for part, n in enumerate(counts))
+            # One that was never sure may be clutter, which must not keep the part's place.
+            proven = [track.part for track in held if self._sure(track, held[track])]
+            full = all(proven.count(part) == count for part, count in enumerate(counts))
             if not full and self._watch.due(frames, frame, urgent, bool(lost)):
                 self._search(searches, frames, frame)
             return self._settle(frame, lenses)
@@ -157,8 +159,11 @@ class Tracker:
     def _follow(self, search: Search, tracks: list[Track], frame: Instances) -> None:
         """A few steps from where each is expected; if those fail, more from where it was too."""
         tuning, tracks = search.pipeline.part.tuning, [t for t in tracks if not t.lost]
-        moving = [track for track in tracks if track.earlier is not None]
-        brief = tuning.meshed_followed if search.meshed else tuning.followed
+        moving, shape = [t for t in tracks if t.earlier is not None], search.pipeline.part.shape
+        brief = tuning.followed
+        if search.meshed and shape is not None:
+            outlined = shape.looks is not None and shape.spins is None
+            brief = tuning.outlined if outlined else tuning.meshed_followed
         self._refine(search, moving, [track.expected() for track in moving], frame, brief)
         scores = {candidate.start: candidate.score for candidate in reversed(frame.candidates)}
         least = self._models[tracks[0].part].min_score if tracks else 0
@@ -176,10 +181,16 @@ class Tracker:
         best = {candidate.start: candidate for candidate in reversed(self._instances(frame))}
         return {track: best[track.id] for track in self._tracks if track.id in best}
 
+    def _sure(self, track: Track, candidate: Candidate) -> bool:
+        """`Track.sure`, once the `candidate` is its next pose."""
+        least = self._models[track.part].state.tuning.confidence.sure
+        return candidate.score >= least or (track.sure and not track.lost)
+
     def _search(self, searches: Sequence[Search], frames: Frames, frame: Instances) -> None:
-        """Search the whole frame, and give each new instance the nearest track that is free."""
+        """Search the frame, and give each new instance the nearest track that is free."""
         before = len(self._instances(frame))
         lenses = [search.camera for search in searches]
+        frame.skipped = self._watch.still(frames, frame)
         detection.search_all(self._models, frames, lenses, [frame], detection.EVEN)
         held = self._held(frame)
         new = [c for c in self._instances(frame) if c not in held.values()]
@@ -201,7 +212,8 @@ class Tracker:
         verdict = each_tensor(lambda field: field[row, column][None, None], candidate.verdict)
         verdict = search.outcome.nearest(verdict, track.pose[None], search.camera)
         candidate.poses, candidate.row = search.outcome.poses(verdict, search.camera), 0
-        candidate.pose, candidate.start = search.outcome.true(verdict.hypotheses)[0, 0], track.id
+        assert verdict.true is not None
+        candidate.pose, candidate.start = verdict.true[0, 0], track.id
         track.lost = max(track.lost, 1)  # A jump is no velocity.
 
     def _settle(self, frame: Instances, lenses: Sequence[Any]) -> Poses:
@@ -211,8 +223,7 @@ class Tracker:
             if track in held:
                 track.earlier = None if track.lost else track.pose
                 track.pose, track.score = held[track].pose, held[track].score
-                sure = track.score >= models[track.part].state.tuning.confidence.sure
-                track.sure = sure or (track.sure and not track.lost)
+                track.sure = self._sure(track, held[track])
             track.lost = 0 if track in held else track.lost + 1
         tracks = self._tracks = [track for track in self._tracks if track.lost <= _PATIENCE]
         poses = detection.tabled([held.get(track) for track in tracks], models, lenses)

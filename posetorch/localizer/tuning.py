@@ -151,12 +151,15 @@ class Confidence(Record, kind="tuning.confidence"):
 
     Attributes:
         appearance, mesh: The log odds for a unit of each measure, without a mesh and with one.
+        outline: The same for a tracked pose that only the mesh has judged.
     """
 
     appearance: dict[str, float] = field(default_factory=lambda: _fitted("appearance"))
     mesh: dict[str, float] = field(default_factory=lambda: _fitted("mesh"))
-    # Another pose is a rival within this many radii, if it is drawn this many diameters apart.
+    outline: dict[str, float] = field(default_factory=lambda: _fitted("outline"))
+    # Another pose is a rival within this many radii, if a point lies this many diameters apart,
     rival: tuple[float, float] = (0.4, 0.2)
+    least_rival: float = 5.0  # and at least this many pixels.
     # Log odds against angles that the user did not ask for. A painted part's are higher, since
     # another side would hardly show the same colours.
     untaught: float = 4.0
@@ -300,6 +303,7 @@ _MESHED = (
 )
 _MESHED_BOXED = (*_BOXED[:5], _MESHED[-1])
 _MESHED_INSTANCES = (*_INSTANCES[:4], _MESHED[-1])
+_SPUN = (Stage(-1, keep=4, per_place=4), Stage(-1, 3))
 _GIVEN = (Stage(0, 6), Stage(-1, 4))
 _FOLLOWED = (Stage(0, 2), Stage(-1, 2))
 _GRID = (Stage(0, 8, nodes=True), Stage(-1, 8, keep=1))
@@ -320,7 +324,9 @@ class Tuning(Record, kind="tuning"):
         grid: The paper's search.
         meshed, meshed_boxed, meshed_instances: For `scaled`, `boxed` and `instances`, given a mesh.
         given: For a rough pose.
+        spun: Chooses among the turns of a part that is nearly a body of revolution.
         followed, meshed_followed: For the pose that a tracker expects; and given a mesh.
+        outlined: The same by the mesh alone, for a part whose outline fixes its pose.
     """
 
     proposing: Proposing = field(default_factory=Proposing)
@@ -340,5 +346,7 @@ class Tuning(Record, kind="tuning"):
     meshed_boxed: Schedule = Schedule(_MESHED_BOXED, places=512, whitened=True)
     meshed_instances: Schedule = Schedule(_MESHED_INSTANCES, places=4096, whitened=True, leaders=6)
     given: Schedule = Schedule(_GIVEN, leaders=0)
+    spun: Schedule = Schedule(_SPUN)
     followed: Schedule = Schedule(_FOLLOWED)
     meshed_followed: Schedule = Schedule(_FOLLOWED[1:], leaders=0, rounds=2)
+    outlined: Schedule = Schedule((), leaders=0, rounds=2)

@@ -95,7 +95,7 @@ class Guide:
         """A host's `verdict` on `some` windows, with the backbone's say in its odds and ranking."""
         outcome, valid = search.outcome, verdict.ranking > -math.inf
         before = outcome.odds(verdict).masked_fill(~valid, -math.inf)
-        poses = outcome.true(verdict.hypotheses)
+        poses = outcome.charts.true(verdict.hypotheses)
         poses[..., 5] += search.pipeline.log_radius
         rows = [
             self.scout(search, window.frame).pattern(own, odds)

@@ -14,6 +14,7 @@ from posetorch.bases.directions import direction
 from posetorch.core.records import Record
 from posetorch.geometry import rotations
 from posetorch.geometry.spans import Span
+from posetorch.localizer.hypotheses import Hypotheses
 
 Tilts = tuple[tuple[tuple[float, ...], tuple[float, ...]], ...]
 _SEAM = 55.0  # The pitch at which a polar chart takes over.
@@ -111,6 +112,12 @@ class Charts(Record, kind="localizer.charts"):
         return (
             angles if len(self.poles) == 1 else self._turned(angles, -self.poles[chart].to(angles))
         )
+
+    def true(self, hypotheses: Hypotheses) -> Tensor:
+        """(n, k, 6) their poses with true angles."""
+        pose = hypotheses.pose
+        angles = self.outside(pose[..., 2:5], hypotheses.chart)
+        return torch.cat([pose[..., :2], angles, pose[..., 5:]], dim=2)
 
     def outside(self, angles: Tensor, chart: Tensor) -> Tensor:
         """The true angles (..., 3) of those in `chart` (...)."""

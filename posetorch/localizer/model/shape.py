@@ -10,16 +10,16 @@ from torch.nn import functional
 
 from posetorch.core.records import Record
 from posetorch.geometry import perspective, rotations
-from posetorch.localizer.model.surface import MeshEdges, evenly, scattered, simplified
-from posetorch.localizer.model.symmetries import find_symmetries, near_symmetries
+from posetorch.localizer.model.surface import MeshEdges, blurred, evenly, scattered, simplified
+from posetorch.localizer.model.symmetries import find_symmetries, near_spins, near_symmetries
 from posetorch.render.mesh import Mesh
 from posetorch.render.raster import rasterize
 
 MOST_FACES = 24_000  # That are kept: an edge is then within 0.2% of the diameter.
 DRAWN_FACES = 6000  # That are drawn in a small view: each is then about a pixel.
 _VIEWS = 800  # No side is over 5 degrees from one, which moves a round outline by 0.4%.
-_EDGE_POINTS, _SURFACE_POINTS = 192, 160
-_CANDIDATES, _POOL = 640, 2048  # Edge points and surface points that are tested for being seen.
+_EDGE_POINTS, _SURFACE_POINTS = 192, 640
+_CANDIDATES, _POOL = 640, 4096  # Edge points and surface points that are tested for being seen.
 _SIDE = 128  # Pixels of the depth maps that tell what is seen.
 _RUN = 16  # The most of those pixels that are followed across an edge.
 _SLACK = 1.5  # Pixels by which a point that is seen may lie behind the depth map.
@@ -46,6 +46,8 @@ class Shape(Record, kind="localizer.shape"):
             and the background outwards. Both are 0 for a point within the outline.
         surface: (P, 6) points and their normals.
         facing: (V, F) int16, the rows of `surface` that each view sees.
+        looks: (P, 6) the mean normal and the mean colour around each of those points.
+        spins: (T, 4, 4) if it is nearly a body of revolution, turns about that axis.
     """
 
     mesh: Mesh
@@ -59,6 +61,8 @@ class Shape(Record, kind="localizer.shape"):
     run_unit: float
     surface: Tensor
     facing: Tensor
+    looks: Tensor | None = None
+    spins: Tensor | None = None
 
     def view(self, rotation: Tensor, point: Tensor) -> Tensor:
         """(...) the nearest view of a part at `rotation` (..., 3, 3) and `point` (..., 3)."""
@@ -82,12 +86,13 @@ def make_shape(mesh: Mesh, up: str, pivot: Tensor, distance: float | None) -> Sh
         views = _Views.of(drawn, some, away, focal)
         tables.append((*_edge_points(views, edges, solid.closed), _surface_points(views, surface)))
     points, runs, facing = map(torch.cat, zip(*tables, strict=True))
-    symmetries = find_symmetries(solid)
+    symmetries, sparse = find_symmetries(solid), surface[::2]
+    flips = _flips(sparse, symmetries)
     return Shape(
         kept,
         perspective.transform(upright.T, pivot @ upright),
         symmetries,
-        _flips(surface, symmetries),
+        flips,
         radius,
         turns[:, 2],
         points,
@@ -95,6 +100,8 @@ def make_shape(mesh: Mesh, up: str, pivot: Tensor, distance: float | None) -> Sh
         away / focal,
         surface,
         facing,
+        blurred(solid, surface),
+        near_spins(sparse, symmetries, flips[:-1]),
     )
 
 

@@ -12,6 +12,8 @@ from posetorch.render.mesh import Mesh
 _CREASE = math.radians(30)  # Faces that meet at more than this are shaded apart.
 _FIRST_VOXELS, _COARSER = 160, 0.8  # Along the longest side; and from one try to the next.
 _NORMAL_STEPS = 1.5  # For each unit of a normal's components: about one for each crease.
+_DENSE, _AVERAGED = 40_000, 16  # So many of so many points lie within about 3% of the radius.
+_OTHER_SIDE = -0.5  # The cosine between normals from which a point is on a plate's other side.
 
 
 def simplified(mesh: Mesh, most: int) -> Mesh:
@@ -62,6 +64,17 @@ def scattered(mesh: Mesh, count: int, seed: int) -> Tensor:
     shares = functional.normalize(-torch.rand(count, 1, 3, generator=random).log(), p=1, dim=2)
     points, colors = (shares @ v[mesh.faces[face]] for v in (mesh.vertices, mesh.colors))
     return torch.cat([points[:, 0], functional.normalize(areas[face], dim=1), colors[:, 0]], dim=1)
+
+
+def blurred(mesh: Mesh, surface: Tensor) -> Tensor:
+    """(P, 6) the mean normal and colour around some points with normals, `surface` (P, 6)."""
+    from scipy.spatial import KDTree
+
+    dense = scattered(mesh, _DENSE, seed=1)
+    tree = KDTree(dense[:, :3].numpy(), balanced_tree=False)
+    near = dense[:, 3:][torch.from_numpy(tree.query(surface[:, :3].numpy(), _AVERAGED)[1])]
+    same_side = near[..., :3] @ surface[:, 3:, None] > _OTHER_SIDE
+    return (near * same_side).sum(dim=1) / same_side.sum(dim=1).clamp_min(1)
 
 
 class MeshEdges(NamedTuple):

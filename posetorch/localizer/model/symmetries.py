@@ -22,6 +22,9 @@ _DISTINCT = 5.0  # Degrees between two symmetries.
 _UNLIKE = 30.0  # Degrees between two near symmetries; nearer ones would refine to one pose.
 _ICP_PROBES, _ICP_STEPS = 256, 10
 _ICP_DAMPING = 0.003  # Keeps a surface from sliding along itself.
+_SPINS = 24  # Around an axis: refining reaches half of the step between them.
+_SLIDING = 0.04  # Radii along its normal, for a radian, that a point of a scanned can moves.
+_REVOLVING = 0.6  # The share of a surface that must slide so.
 
 
 def find_symmetries(mesh: Mesh) -> Tensor:
@@ -71,6 +74,40 @@ def near_symmetries(surface: Tensor, symmetries: Tensor, count: int) -> Tensor:
             taken = torch.cat([taken, motion[:3, :3] @ symmetries[:, :3, :3]])
             chosen.append(motion)
     return torch.stack([*chosen, torch.eye(4)][:count])
+
+
+def near_spins(surface: Tensor, symmetries: Tensor, flips: Tensor) -> Tensor | None:
+    """(T, 4, 4) turns about an axis that most of a `surface` (P, 6) revolves around, if any.
+
+    A can with a label, or a shaft with a key, fits the image at any of them. Turned over by the
+    best of the `flips` (F, 4, 4) that does so, it has as many again.
+    """
+    middle = surface[:, :3].mean(dim=0)
+    radius = (surface[:, :3] - middle).norm(dim=1).max()
+    points, normals = (surface[:, :3] - middle) / radius, surface[:, 3:]
+    # A turn about the axis moves no point along its normal (Pottmann and Randrup, 1998).
+    moments, weights = torch.linalg.cross(points, normals), torch.ones_like(points[:, :1])
+    for slack in torch.logspace(-0.5, math.log10(_SLIDING), _ICP_STEPS):
+        weighted = normals * weights
+        ridge = _ICP_DAMPING * weights.sum() * torch.eye(3)
+        shifts = -torch.linalg.solve(weighted.T @ normals + ridge, weighted.T @ moments)
+        rates = moments + normals @ shifts
+        axis = torch.linalg.eigh((rates * weights).T @ rates).eigenvectors[:, 0]
+        weights = (1 + (rates @ axis / slack).square())[:, None] ** -2
+    around = torch.linalg.cross(normals, axis[None]).norm(dim=1) > 0.5  # Not a plate's faces.
+    sliding = (rates @ axis).abs() < 2 * _SLIDING
+    if min(sliding.float().mean(), sliding[around].float().mean()) < _REVOLVING:
+        return None
+    centre = middle + radius * torch.linalg.cross(axis, shifts @ axis)
+    turns = rotations.from_vector(axis * torch.arange(_SPINS)[:, None] * (360 / _SPINS))
+    spins = perspective.transform(turns, centre - turns @ centre)
+    over = flips[flips[:, :3, :3] @ axis @ axis < -0.9][:1]
+    taken, chosen = symmetries[:, :3, :3], []
+    for motion in torch.cat([spins, (over[:, None] @ spins).flatten(0, 1)]):
+        if rotations.geodesic(taken, motion[:3, :3]).min() > 180 / _SPINS:
+            taken = torch.cat([taken, motion[:3, :3] @ symmetries[:, :3, :3]])
+            chosen.append(motion)
+    return torch.stack(chosen) if len(chosen) > len(flips) else None
 
 
 def _centroid(mesh: Mesh) -> Tensor:

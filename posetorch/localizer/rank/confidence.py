@@ -2,10 +2,10 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from posetorch.core import constants
 from posetorch.localizer.hypotheses import Hypotheses
+from posetorch.localizer.rank import selection
 from posetorch.localizer.rank.evidence import Evidence, Judge
 from posetorch.localizer.refine.likelihood import Match
 from posetorch.localizer.scene import Scene
@@ -88,18 +88,22 @@ def agreement(judge: Judge, measures: dict[str, Tensor]) -> Tensor:
 
 def terms(judge: Judge, measures: dict[str, Tensor]) -> dict[str, Tensor]:
     """The `measures`, and the functions of them that the log odds are linear in."""
-    fit, tuning = measures["fit"], judge.tuning
-    derived = {
-        "bias": torch.ones_like(fit),
+    tuning, one = judge.tuning, torch.ones_like(measures["fit" if "fit" in measures else "size"])
+    derived = {"bias": one}
+    if sum(plane.drift > 0 for plane in judge.planes) == 1:  # Regions differ less without hues.
+        derived["mono"] = one
+    if "fit" not in measures:  # The mesh alone has judged.
+        return measures | derived
+    fit, detail = measures["fit"], measures["detail"].clamp(0, tuning.enough_detail)
+    derived |= {
         "agreement": agreement(judge, measures).logit(_SUREST),
         "closeness": -fit.clamp(*_FITS).log().neg().log(),
-        "detail": measures["detail"].clamp(0, tuning.enough_detail),
+        "detail": detail,
         "area": measures["area"].log1p(),
     }
-    if sum(plane.drift > 0 for plane in judge.planes) == 1:  # Regions differ less without hues.
-        derived["mono"] = derived["bias"]
-    if tuning.shift_weight and "shift" in measures:  # The part's brightness is known.
-        derived |= {"painted": derived["bias"], "unlike": _unlike(judge, measures["shift"])}
+    if tuning.shift_weight and "shift" in measures:  # Its colours are known, so its looks say more.
+        unlike = _unlike(judge, measures["shift"])
+        derived |= {"painted": one, "unlike": unlike, "painted_fit": fit, "painted_detail": detail}
     return measures | derived
 
 
@@ -111,16 +115,17 @@ def log_odds(judge: Judge, measures: dict[str, Tensor], weights: dict[str, float
     return values @ constants.like(values, *(weights[name] for name in names))
 
 
-def probability(odds: Tensor, rivals: Tensor | None) -> Tensor:
+def probability(odds: Tensor, rivals: Tensor | None, rivalry: float) -> Tensor:
     """(n, k) from the log `odds`: either a pose is right, or one of its rivals is, or none.
 
-    `rivals` (n, k, k) is true for the pairs that cannot both be right.
+    `rivals` (n, k, k) is true for the pairs that cannot both be right. Rivals share their light
+    and their clutter, so the difference of their odds counts `rivalry` times.
     """
     if rivals is None:
         return odds.sigmoid()
     # Several hypotheses may have come to one rival pose, and only their best stands for it.
-    order = odds.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
+    order = selection.ranks(odds)
     same_and_better = ~rivals & (order[:, :, None] < order[:, None])
     counted = rivals & (rivals.to(odds) @ same_and_better.to(odds) == 0)
-    others = functional.pad(odds[:, None].masked_fill(~counted, -torch.inf), (1, 0))
-    return (odds - others.logsumexp(dim=2)).sigmoid()
+    leads = (rivalry * (odds[:, None] - odds[..., None])).masked_fill(~counted, -torch.inf)
+    return torch.cat([-odds[..., None], leads], dim=2).logsumexp(dim=2).neg().sigmoid()

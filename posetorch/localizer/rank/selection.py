@@ -9,6 +9,11 @@ from posetorch.localizer.hypotheses import Hypotheses
 from posetorch.localizer.model.part import Part
 
 
+def ranks(ranking: Tensor) -> Tensor:
+    """(n, k) each hypothesis's place in its frame's order, from 0 for the highest `ranking`."""
+    return ranking.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
+
+
 def best(
     part: Part, hypotheses: Hypotheses, ranking: Tensor, keep: int, per_place: int | None
 ) -> Tensor:
@@ -21,7 +26,7 @@ def best(
     if per_place is None:
         return ranking.topk(keep, dim=1).indices
     tuning, pose = part.tuning.ranking, hypotheses.pose
-    order = ranking.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
+    order = ranks(ranking)
     beaten = order[:, :, None] > order[:, None]
     away = torch.cdist(pose[..., :2], pose[..., :2], compute_mode="donot_use_mm_for_euclid_dist")
     away = away * (-pose[..., 5:]).exp()

@@ -19,7 +19,7 @@ from posetorch.localizer.tuning import Fitting
 _REACH = 8  # Steps each way at which an edge may be.
 _ASIDE = 0.6  # Steps from the normal to each of two rails, whose difference shows the direction.
 _BINS = (12, 5, 5)  # Of brightness and two hues.
-_OPPONENT = ((1 / 3, 1 / 3, 1 / 3), (0.5, -0.5, 0.0), (0.25, 0.25, -0.5))
+OPPONENT = ((1 / 3, 1 / 3, 1 / 3), (0.5, -0.5, 0.0), (0.25, 0.25, -0.5))
 _DAMPING = 1e-4  # Of a normal matrix, which is singular for a body of revolution.
 _REGION = 4  # Steps each way over which colours speak for an edge.
 
@@ -104,7 +104,7 @@ def _belonging(colors: Tensor, sides: Tensor, tuning: Fitting) -> Tensor:
     values = colors.movedim(1, 2).flatten(3)
     bins = _BINS[: values.shape[2]]
     if len(bins) > 1:
-        values = constants.like(values, *_OPPONENT) @ values
+        values = constants.like(values, *OPPONENT) @ values
     values = values - values.mean(dim=-1, keepdim=True)
     spread = values.square().mean(dim=-1, keepdim=True).add_(tuning.noise**2).rsqrt_()
     levels = values.mul_(spread * 1.7).sigmoid_() * constants.like(
@@ -177,5 +177,6 @@ def measures(lines: Lines, tuning: Fitting) -> dict[str, Tensor]:
         "outline_clutter": mean(sharp.mean(dim=-1), outer),
         "outline_regions": mean(region, outer),
         "crease_peak": mean(peak - chance / 2, inner, tuning.few),
+        "creases": inner.mean(dim=-1),
         "shown": lines.shown.mean(dim=-1),
     }

@@ -8,11 +8,13 @@ from torch.nn import functional
 
 from posetorch.core import constants
 from posetorch.localizer.model.shape import Shape
-from posetorch.localizer.refine import outline, surface
+from posetorch.localizer.refine import outline, shading, surface
 from posetorch.localizer.refine.sight import Rigid, Sight
 from posetorch.localizer.tuning import Fitting
 from posetorch.search import overlay
 from posetorch.search.levenberg import Linearization, descend
+
+_FITTED_POINTS = 160  # Of the surface. All of them judge the result, so that small features count.
 
 
 class Fitted(NamedTuple):
@@ -20,7 +22,8 @@ class Fitted(NamedTuple):
 
     Attributes:
         information: (n, k, 6, 6) the inverse covariance of a `Rigid.moved` step.
-        measures: Those of the outline, and of depth if there is any.
+        measures: Those of the outline, the shading, and depth if there is any. `distance_doubt`
+            is the log of the distance's relative deviation.
     """
 
     pose: Rigid
@@ -39,7 +42,8 @@ def fit_to_mesh(
     offset = turned = torch.zeros_like(pose.point)
     swell = offset[..., :1]  # The pixels by which shading and blur move the whole outline.
     if sight.depth is not None:
-        ranges = surface.read_ranges(shape, sight, pose, shape.view(*pose), offset)
+        points = surface.facing(shape, shape.view(*pose), _FITTED_POINTS)
+        ranges = surface.read_ranges(shape, sight, pose, points, offset)
         pose = surface.at_measured_distance(pose, ranges, tuning)
     for spacing in rounds:
         view = shape.view(*pose)
@@ -50,7 +54,8 @@ def fit_to_mesh(
         rows = torch.cat([functional.pad(rows, (0, 2)), outwards], dim=3)
         rows = rows * min(1, tuning.converged / spacing)
         if sight.depth is not None:
-            ranges = surface.read_ranges(shape, sight, pose, view, offset)
+            points = surface.facing(shape, view, _FITTED_POINTS)
+            ranges = surface.read_ranges(shape, sight, pose, points, offset)
             deviation = surface.tolerance(shape, pose, spacing, tuning)
             gaps, known = surface.residuals(ranges, deviation)
             rows = torch.cat([rows, functional.pad(gaps, (0, 1))], dim=2)
@@ -67,17 +72,24 @@ def fit_to_mesh(
     misses = left[..., :edges].square_().div_(tuning.tight**2).clamp_max_(1)
     share = (misses * weights[..., :edges]).sum(dim=2) / (weights[..., :edges].sum(dim=2) + 1e-6)
     measures["outline_misses"] = (share + tuning.least_share).log()
+    points = surface.facing(shape, view)
+    shown = points >= 0
     if sight.depth is not None:
-        ranges = surface.read_ranges(shape, sight, pose, view, offset)
+        ranges = surface.read_ranges(shape, sight, pose, points, offset)
+        shown = ~(ranges.excess * pose.point[..., 2:] < -tuning.hiding * shape.radius)
         deviation = surface.tolerance(shape, pose, tuning.judged, tuning)
         measures |= surface.measures(ranges, lines, deviation, tuning)
         aside = offset.norm(dim=2) * sight.camera.focal / pose.point[..., 2]
         measures["misaligned"] = aside if sight.moved is None else aside + sight.moved[:, None]
+    if shape.looks is not None:
+        measures |= shading.measures(shape, sight, pose, points, shown)
     # The prior only kept the steps short: what no point fixes is hardly known.
     loosened = constants.like(curvature, *[1 - tuning.loose**-2] * 6, 0, 0, 0)
     curvature = curvature - (_prior(shape, tuning, curvature) * loosened).diag_embed()
     own, shared = curvature[..., :6, :6], curvature[..., :6, 6:]
     information = own - shared @ torch.linalg.solve_ex(curvature[..., 6:, 6:], shared.mT).result
+    away = torch.linalg.inv_ex(information).inverse[..., 5, 5]
+    measures["distance_doubt"] = (away.sqrt() / pose.point[..., 2]).log()
     return Fitted(pose, information, measures)
 
 

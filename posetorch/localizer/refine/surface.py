@@ -26,9 +26,14 @@ class Ranges(NamedTuple):
     gaps: Tensor
 
 
-def read_ranges(shape: Shape, sight: Sight, pose: Rigid, view: Tensor, offset: Tensor) -> Ranges:
-    """`offset` (n, k, 3) is how far aside the sensor sees the part, in mm."""
-    arms, normals = pose.turned(shape.surface[shape.facing[view].long()])
+def facing(shape: Shape, view: Tensor, most: int | None = None) -> Tensor:
+    """(n, k, F) the rows of `shape.surface` that each `view` sees; by default all of them."""
+    return shape.facing[:, :: shape.facing.shape[1] // most if most else 1][view].long()
+
+
+def read_ranges(shape: Shape, sight: Sight, pose: Rigid, rows: Tensor, offset: Tensor) -> Ranges:
+    """At the `facing` rows. `offset` (n, k, 3) is how far aside the sensor sees the part, in mm."""
+    arms, normals = pose.turned(shape.surface[rows])
     points = arms + (pose.point + offset)[:, :, None]
     z = sight.z(sight.grid(points))
     excess = (z / points[..., 2] - 1).where(z > 0, torch.nan)
