@@ -3,7 +3,7 @@
 python experiments/backbone.py WORK --data FOLDER [fit] [generated] [lmo] [unranged] [--write]
 
 FOLDER has lmo/. WORK keeps the models and the hypotheses between runs; delete it after the
-search has changed. `fit` uses three of the LM-O objects that constants are chosen on.
+search has changed. `fit` uses the LM-O objects that constants are chosen on.
 """
 
 import argparse
@@ -29,7 +29,6 @@ from posetorch.localizer.backbone.tuning import Guiding
 
 WEIGHTS = Path(pt.__file__).parent / "localizer" / "backbone" / "confidence.json"
 TERMS = {"bias": 1.0, "unaided": 1.0, "pattern": 10.0}  # Each times this, to suit `fit`'s ridge.
-FITTED = LMO_TUNING[:3]
 UNRANGED = {"distance": None, "pitch": (-90, 90), "rolls": None}
 GENERATED, FRAMES = (100, 103, 104, 106), 10
 TILT, ROLL, DISTANCE = 30, 50, (380, 900)  # Of the generated parts.
@@ -96,7 +95,7 @@ def gathered(name, make, keys, work):
 
 def fit_weights(folder, work, write):
     """Print the weights, and how the scores bear out where they were fitted."""
-    table = gathered("lmo", partial(real_rows, folder), FITTED, work)
+    table = gathered("lmo", partial(real_rows, folder), LMO_TUNING, work)
     scaled, scales = copy(table), torch.tensor(list(TERMS.values()))
     scaled.terms = table.terms * scales
     weights = fit(scaled) * scales

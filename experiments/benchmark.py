@@ -24,9 +24,10 @@ from timing import report, timed
 from torch.nn import functional
 
 import posetorch as pt
-from posetorch.datasets import axle, belt, parts, scenes
+from posetorch.datasets import axle, belt, parts, scenes, tabletop
 from posetorch.datasets.varied import VariedPart
 from posetorch.render import render
+from posetorch.render.shapes import lathe
 
 SMALL, LARGE = (480, 640), (1080, 1920)
 
@@ -209,13 +210,22 @@ def scaling(device):
 
 
 def cad(device):
-    camera, mesh = pt.Camera([[570, 0, 320], [0, 570, 240], [0, 0, 1]]), parts.part_mesh("a")
-    model = pt.Localizer(scales=(0.7, 1.4)).to(device)
+    mesh = pt.Mesh.join([tabletop.figurine(3), lathe([(-30, 0), (0, 9), (60, 0)], 0.7, 260)])
+    camera = pt.Camera([[570, 0, 320], [0, 570, 240], [0, 0, 1]])
+    solid, model = trimesh.Trimesh(mesh.vertices, mesh.faces), pt.Localizer().to(device)
+    with tempfile.TemporaryDirectory() as name:
+        file, saved = Path(name, "part.stl"), Path(name, "model")
 
-    def teach():
-        model.fit(pt.render_views(mesh, camera=camera, distance=700, device=device))
+        def megabytes(taught):
+            taught.save(saved)
+            return f"a file of {saved.stat().st_size / 1e6:.1f} MB"
 
-    timed("render_views and fit, the whole sphere", teach, runs=1)
+        for least in (10**4, 10**6):
+            while len(solid.faces) < least:
+                solid = solid.subdivide()
+            solid.export(file)
+            teach = partial(model.teach_mesh, file, camera, distance=(500, 1000))
+            timed(f"teach_mesh, an STL of {len(solid.faces)} faces", teach, judge=megabytes, runs=1)
     for size in (SMALL, LARGE):
         call = partial(model.predict, scenes.clutter(1, size).to(device))
         name = f"Localizer, {size[1]} x {size[0]} of clutter alone"

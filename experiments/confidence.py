@@ -308,7 +308,10 @@ def main():
         sets["mesh"]["fitted"] += piled
         sets["mesh"]["LM-O's other half"] = real("lmo", (5, 8, 10, 12))
         sets["mesh"]["YCB-Video"] = real("ycbv", (1, 2, 3, 5, 6, 8, 9, 13, 14, 21))
-    sets["outline"] = {"fitted": sets["mesh"]["fitted"]}
+    sets["outline"] = {
+        "fitted": sets["mesh"]["fitted"],
+        "unseen parts, by the mesh alone": sets["mesh"]["unseen parts"],
+    }
     figure, fitted = Figure(figsize=(4.5, 4.2), layout="constrained"), {}
     chart = figure.add_subplot(xlabel="score", ylabel="share of best poses that are right")
     chart.plot([0, 1], [0, 1], ":", color="gray")

@@ -48,7 +48,7 @@ _LEAST_CELL = 1.5  # Pixels: finer samples would only repeat their neighbours.
 _WAVELET_CELL = 8  # The paper's.
 _RANK = 32
 _MIN_VIEWS = 4
-_SCALE_SLACK = 1.03  # How far refining may pass the sizes searched, so that the ends are not held.
+_SCALE_SLACK = 1.05  # How far refining may pass the sizes searched: a faint part errs by 3%.
 _ANY_SIZE = (0.02, 50.0)  # The scales that a given pose may have.
 _FOR_VIEWS = "taps radius levels L covariance rank varying search backbone".split()  # noqa: SIM905
 

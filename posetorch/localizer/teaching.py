@@ -105,7 +105,10 @@ def compact(part: Part) -> Part:
         return record and replace(record, **changes)
 
     levels = [rounded(level, "alpha", "relative_depth") for level in part.levels]
-    levels = [replace(level, density=rounded(level.density, "coefficients")) for level in levels]
+    levels = [
+        replace(level, density=rounded(level.density, "coefficients", "factors"))
+        for level in levels
+    ]
     shape, templates = rounded(part.shape, "edges"), rounded(part.templates, "mixes", "kernels")
     return replace(part, levels=levels, shape=shape, templates=templates)
 

@@ -60,7 +60,7 @@ class Fitting(Record, kind="tuning.fitting"):
     # Each round's step, in radii. The first reaches a quarter of a radius either way.
     rounds: tuple[float, ...] = (0.03, 0.025, 0.018, 0.012, 0.008)
     judged: float = 0.018  # The step of the measures: a mesh may be this far off the real part.
-    least_step: float = 0.7  # Pixels: finer samples would only repeat their neighbours.
+    least_step: float = 0.5  # Pixels: finer samples gain nothing under blur, and reach less far.
     noise: float = 0.03  # A step in colour that is no edge, as a share of the mean brightness.
     stray: float = 1.0  # An edge counts from this share of the mean strength along its line.
     region: float = 0.5  # The log odds of a sample whose colour is on the right side.

@@ -86,8 +86,10 @@ class Guide:
         if batch.sight is None or batch.sight.depth is not None:
             return verdict
         larger = verdict.hypotheses.at(pose + constants.like(pose, 0, 0, 0, 0, 0, tuning.enlarged))
-        given = (search.pipeline, tuning.schedule, search.limits, batch.scene, batch.sight)
-        again = metric.meshed(*given, larger)
+        alone = replace(tuning.schedule, leaders=0)
+        again = metric.meshed(
+            search.pipeline, alone, search.limits, batch.scene, batch.sight, larger
+        )
         again = better(again, verdict, tuning.tolerated)
         return again._replace(ranking=verdict.ranking, measures=verdict.measures)
 

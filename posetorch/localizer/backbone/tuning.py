@@ -10,7 +10,7 @@ from importlib.resources import files
 from posetorch.core.records import Record
 from posetorch.localizer.tuning import Schedule, Stage
 
-_REFINED = Schedule((Stage(0, 5), Stage(-1, keep=6, per_place=6), Stage(-1, 3, keep=6)), leaders=0)
+_REFINED = Schedule((Stage(0, 5), Stage(-1, keep=6, per_place=6), Stage(-1, 3, keep=6)))
 
 
 def _fitted() -> dict[str, float]:
