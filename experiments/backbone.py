@@ -29,6 +29,8 @@ from posetorch.localizer.backbone.tuning import Guiding
 
 WEIGHTS = Path(pt.__file__).parent / "localizer" / "backbone" / "confidence.json"
 TERMS = {"bias": 1.0, "unaided": 1.0, "pattern": 10.0}  # Each times this, to suit `fit`'s ridge.
+# Drawn over the image, five of LM-O's labels for these objects miss the part, where our pose fits.
+MISLABELLED = 0.04
 UNRANGED = {"distance": None, "pitch": (-90, 90), "rolls": None}
 GENERATED, FRAMES = (100, 103, 104, 106), 10
 TILT, ROLL, DISTANCE = 30, 50, (380, 900)  # Of the generated parts.
@@ -90,7 +92,7 @@ def real_rows(folder, obj, work):
 def gathered(name, make, keys, work):
     """The frames that `make` gives for all the `keys`, as one table."""
     parts = (kept(work / f"backbone-{name}-{key}.pt", make, key, work) for key in keys)
-    return Table([frame for part in parts for frame in part], list(TERMS))
+    return Table([frame for part in parts for frame in part], list(TERMS), MISLABELLED)
 
 
 def fit_weights(folder, work, write):

@@ -191,9 +191,10 @@ def kept(file, make, *arguments):
 
 
 class Table:
-    """The frames' findings, padded to one shape."""
+    """The frames' findings, padded to one shape. A share of the frames may be `mislabelled`."""
 
-    def __init__(self, frames, names):
+    def __init__(self, frames, names, mislabelled=0.0):
+        self.mislabelled = mislabelled
         rows = [row for frame in frames for row in frame]
         self.frame = torch.tensor([i for i, frame in enumerate(frames) for _ in frame])
         width = max(len(row["right"]) for row in rows)
@@ -234,6 +235,7 @@ class Table:
         )
         choosing = (every / right.clamp_min(1e-20))[right > 1e-20].log().sum()
         score, correct = self.winners(weights)
+        score = score * (1 - self.mislabelled)
         scoring = functional.binary_cross_entropy(score, correct.float(), reduction="sum")
         return (choosing + scoring) / count
 
