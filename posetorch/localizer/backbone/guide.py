@@ -78,7 +78,7 @@ class Guide:
         return search.attempt(self._bank.tuning.schedule, batch, [window])
 
     def refitted(self, search: Search, batch: Batch, verdict: Verdict) -> Verdict:
-        """A `verdict` of the mesh, with each pose fitted again from a little nearer.
+        """A `verdict` of the mesh, with each pose fitted once more.
 
         Its measures stay, and so does a pose that would lose much by that.
         """

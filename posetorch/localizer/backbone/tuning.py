@@ -52,11 +52,12 @@ class Guiding(Record, kind="tuning.guiding"):
     spare: int = 1  # Places that are refined beyond the count of instances,
     hopeful: float = 0.75  # if they reach this share of the best one's agreement.
     starts: int = 4  # Poses that are refined at each.
-    spread: tuple[float, ...] = (0.0, -0.18, 0.18)  # Each at these log sizes: patches err by 0.16.
+    # Each at these log sizes: patches err by 0.16, and take a part that is half hidden for smaller.
+    spread: tuple[float, ...] = (0.0, -0.18, 0.18, 0.36)
     distinct: float = 12.0  # Degrees between them: nearer ones would refine to one pose.
-    # In clutter the appearance leaves a part about 3% too small, and one fit of the mesh does not
-    # make that up. So it is fitted again from this much larger, in log,
-    enlarged: float = 0.05
+    # A fit of the mesh closes only half of a gap in distance. So each pose is fitted once more,
+    # from this much larger in log,
+    enlarged: float = 0.01
     tolerated: float = 3.0  # unless its log odds then fall by this.
     serves: tuple[float, float] = (0.4, 0.35)  # Radii aside and log size that a close-up judges.
     checked: int = 2  # Further close-ups for one verdict, besides those of its likely poses.
