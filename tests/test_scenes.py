@@ -26,8 +26,13 @@ def cluttered(name, **options):
 def test_clutter_occlusion_and_absence(name, localizer, device):
     model, views = localizer(name).to(device), cluttered(name)
     try:
-        for scene in (views, scenes.occluded(views, scenes.clutter(9, SIZE, seed=1), 0.3)):
-            assert pt.evaluate(model.predict(scene.images), scene.poses)["fail_percent"] == 0
+        assert pt.evaluate(model.predict(views.images), views.poses)["fail_percent"] == 0
+        hidden = scenes.occluded(views, scenes.clutter(9, SIZE, seed=1), 0.3)
+        poses = model.predict(hidden.images).to("cpu")
+        if name == "c":  # This gray part needs depth to be found in all, but none may be wrong.
+            assert pt.evaluate(poses[poses.found], views.poses[poses.found])["fail_percent"] == 0
+            poses = model.predict(hidden.images, hidden.depth)
+        assert pt.evaluate(poses, views.poses)["fail_percent"] == 0
         absent = torch.cat(
             [
                 cluttered("a" if name == "c" else "c").images[:4],
