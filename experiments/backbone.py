@@ -20,7 +20,7 @@ from cad import STEPS, listed, objects, summarise
 from confidence import Table, fit, kept, report, rows_of
 from generated import generated_mesh
 from matplotlib.figure import Figure
-from real import LMO_TUNING, errors, is_right, read_frames, retuned, teach
+from real import LMO_TUNING, UNRANGED, errors, is_right, read_frames, retuned, teach
 
 import posetorch as pt
 from posetorch.datasets import tabletop
@@ -31,7 +31,6 @@ WEIGHTS = Path(pt.__file__).parent / "localizer" / "backbone" / "confidence.json
 TERMS = {"bias": 1.0, "unaided": 1.0, "pattern": 10.0}  # Each times this, to suit `fit`'s ridge.
 # Drawn over the image, five of LM-O's labels for these objects miss the part, where our pose fits.
 MISLABELLED = 0.04
-UNRANGED = {"distance": None, "pitch": (-90, 90), "rolls": None}
 GENERATED, FRAMES = (100, 103, 104, 106), 10
 TILT, ROLL, DISTANCE = 30, 50, (380, 900)  # Of the generated parts.
 

@@ -1,7 +1,8 @@
 """From a CAD file and a camera alone: the localiser on real frames, and on troublesome ones.
 
-python experiments/cad.py WORK --data FOLDER [ycbv video lmo together piles troubles blur generated]
+python experiments/cad.py WORK --data FOLDER [NAME...]
 
+A NAME is one of ycbv, video, lmo, unranged, together, piles, troubles, blur and generated.
 FOLDER has those sets in BOP's layout. WORK keeps the models between runs.
 """
 
@@ -14,6 +15,7 @@ import torch
 from real import (
     LMO_TUNING,
     PILES_FITTED,
+    UNRANGED,
     errors,
     is_outlined,
     is_right,
@@ -48,11 +50,11 @@ def listed(folder, obj):
     return entry["diameter"], pt.symmetries(entry).float()
 
 
-def targets(folder, obj, work, depth, alter=None):
+def targets(folder, obj, work, depth, alter=None, every=1, **options):
     """For each frame with `obj`: the model, its best guess, the truths, the camera, the seconds."""
-    model = teach(folder, obj, work)
+    model = teach(folder, obj, work, **options)
     model.min_score = 0
-    for image, ranges, camera, truths in read_frames(folder):
+    for image, ranges, camera, truths in read_frames(folder)[::every]:
         if obj in truths:
             image, start = alter(image) if alter else image, time.process_time()
             pose = model.predict(image, ranges if depth else None, camera)
@@ -72,10 +74,10 @@ def outcome(model, pose, truths, camera, seconds, diameter, same):
     return [*map(float, own), seconds]
 
 
-def judged(folder, obj, work, depth):
+def judged(folder, obj, work, depth, **options):
     """(m, 5) the `outcome` of each of an object's targets."""
-    given = listed(folder, obj)
-    return torch.tensor([outcome(*row, *given) for row in targets(folder, obj, work, depth)])
+    given, rows = listed(folder, obj), targets(folder, obj, work, depth, **options)
+    return torch.tensor([outcome(*row, *given) for row in rows])
 
 
 def summarise(name, tables):
@@ -101,6 +103,14 @@ def lmo(folder, work):
     tables = {obj: judged(folder, obj, work, False) for obj in objects(folder)}
     for name, tuned in (("tuned on", {True}), ("others", {False}), ("all", {True, False})):
         summarise(f"lmo, {name}", [t for o, t in tables.items() if (o in LMO_TUNING) in tuned])
+
+
+def unranged(folder, work):
+    """Every fifth frame of LM-O, given its ranges and given none."""
+    folder = folder.parent / "lmo"
+    for name, options in (("with", {}), ("without", UNRANGED)):
+        tables = [judged(folder, obj, work, False, every=5, **options) for obj in objects(folder)]
+        summarise(f"lmo {name} ranges", tables)
 
 
 def together(folder, work):
@@ -235,7 +245,7 @@ def deviations(model, poses, truths):
 
 
 SETS = {"ycbv": ranged, "video": ranged, "lmo": lmo, "together": together, "piles": piles}
-SETS |= {"troubles": troubles, "blur": blur, "generated": generated}
+SETS |= {"unranged": unranged, "troubles": troubles, "blur": blur, "generated": generated}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -18,6 +18,7 @@ GIVEN = {
     "lmo": {"distance": (500, 1430), "pitch": (0, 90), "up": "z", "rolls": (-50, 50)},
     "piles": {"distance": (330, 420)},
 }
+UNRANGED = {"distance": None, "pitch": (-90, 90), "rolls": None}
 LEAST_VISIBLE, MOST_DEGREES = 0.1, 20
 
 
