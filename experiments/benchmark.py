@@ -227,7 +227,8 @@ def cad(device):
             teach = partial(model.teach_mesh, file, camera, distance=(500, 1000))
             timed(f"teach_mesh, an STL of {len(solid.faces)} faces", teach, judge=megabytes, runs=1)
     for size in (SMALL, LARGE):
-        call = partial(model.predict, scenes.clutter(1, size).to(device))
+        lens = [[570, 0, size[1] / 2], [0, 570, size[0] / 2], [0, 0, 1]]
+        call = partial(model.predict, scenes.clutter(1, size).to(device), camera=lens)
         name = f"Localizer, {size[1]} x {size[0]} of clutter alone"
         timed(name, call, judge=lambda poses: f"{int(poses.found.sum())} found", runs=3)
 
