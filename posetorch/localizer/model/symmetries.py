@@ -68,12 +68,8 @@ def near_symmetries(surface: Tensor, symmetries: Tensor, count: int) -> Tensor:
         turn = rotations.from_vector(step[:, :3].rad2deg())
         turns, shifts = turn @ turns, (turn @ shifts[..., None])[..., 0] + step[:, 3:]
     motions = perspective.transform(turns, shifts).float()
-    taken, chosen = symmetries[:, :3, :3], []
-    for motion in motions[weights.sum(dim=(1, 2)).argsort(descending=True)]:
-        if rotations.geodesic(taken, motion[:3, :3]).min() > _UNLIKE:
-            taken = torch.cat([taken, motion[:3, :3] @ symmetries[:, :3, :3]])
-            chosen.append(motion)
-    return torch.stack([*chosen, torch.eye(4)][:count])
+    ranked = motions[weights.sum(dim=(1, 2)).argsort(descending=True)]
+    return torch.stack([*_apart(ranked, symmetries, _UNLIKE), torch.eye(4)][:count])
 
 
 def near_spins(surface: Tensor, symmetries: Tensor, flips: Tensor) -> Tensor | None:
@@ -85,7 +81,7 @@ def near_spins(surface: Tensor, symmetries: Tensor, flips: Tensor) -> Tensor | N
     middle = surface[:, :3].mean(dim=0)
     radius = (surface[:, :3] - middle).norm(dim=1).max()
     points, normals = (surface[:, :3] - middle) / radius, surface[:, 3:]
-    # A turn about the axis moves no point along its normal (Pottmann and Randrup, 1998).
+    # A turn about the axis moves no point along its normal.
     moments, weights = torch.linalg.cross(points, normals), torch.ones_like(points[:, :1])
     for slack in torch.logspace(-0.5, math.log10(_SLIDING), _ICP_STEPS):
         weighted = normals * weights
@@ -102,12 +98,19 @@ def near_spins(surface: Tensor, symmetries: Tensor, flips: Tensor) -> Tensor | N
     turns = rotations.from_vector(axis * torch.arange(_SPINS)[:, None] * (360 / _SPINS))
     spins = perspective.transform(turns, centre - turns @ centre)
     over = flips[flips[:, :3, :3] @ axis @ axis < -0.9][:1]
+    both_ways = torch.cat([spins, (over[:, None] @ spins).flatten(0, 1)])
+    chosen = _apart(both_ways, symmetries, 180 / _SPINS)
+    return torch.stack(chosen) if len(chosen) > len(flips) else None
+
+
+def _apart(motions: Tensor, symmetries: Tensor, degrees: float) -> list[Tensor]:
+    """The `motions` (m, 4, 4) over that many `degrees` from the `symmetries` and earlier ones."""
     taken, chosen = symmetries[:, :3, :3], []
-    for motion in torch.cat([spins, (over[:, None] @ spins).flatten(0, 1)]):
-        if rotations.geodesic(taken, motion[:3, :3]).min() > 180 / _SPINS:
+    for motion in motions:
+        if rotations.geodesic(taken, motion[:3, :3]).min() > degrees:
             taken = torch.cat([taken, motion[:3, :3] @ symmetries[:, :3, :3]])
             chosen.append(motion)
-    return torch.stack(chosen) if len(chosen) > len(flips) else None
+    return chosen
 
 
 def _centroid(mesh: Mesh) -> Tensor:

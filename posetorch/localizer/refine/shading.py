@@ -17,8 +17,8 @@ _TAP_SPACING = 0.015  # Radii: the four taps blur as much as `Shape.looks` is bl
 _DARK = 0.25  # Of the mean brightness, added before the logarithm, since shadows are noisy.
 _LEAST_HUE = 0.03  # A spread of log hues that is only noise.
 # Added to the mean square of each row of the regression: a constant; a slope across the part; the
-# normal; its second-order harmonics (Basri and Jacobs, 2003), which a lamp gives less of; the
-# mesh's brightness. The last is the noise of the image's.
+# normal; its second-order harmonics, which a lamp gives less of; the mesh's brightness.
+# The last is the noise of the image's.
 _RIDGES = (1e-6, *[0.003] * 5, *[0.012] * 6, 0.0003, 0.0001)
 _SMOOTH = 3  # The first rows, which any patch of the image may follow.
 
