@@ -25,6 +25,9 @@ from posetorch.search import overlay
 from posetorch.search.levenberg import Linearization, descend
 
 _BLUR = 0.75  # In samples.
+_ROUND = 0.15  # The elongation under which a silhouette has no direction.
+_ROUND_COST = 30.0  # Degrees: a round view is this much further off, as a guide to the others.
+_MOST_AXES, _MOST_RANKS = 160, (16, 24)  # Of the pictures; and of their pitch and yaw factors.
 # Finite differences in x, y, pitch, yaw, log scale and gain. The tilts come last, so that the
 # last three nudged poses are those with pictures of their own.
 _NUDGES, _ORDER = (0.1, 0.1, 0.1, 0.1, 0.001, 0.01), (0, 1, 5, 4, 2, 3)
@@ -32,6 +35,7 @@ _PICTURE = (0, 0, 0, 0, 0, 1, 2)
 _FREE = (-math.inf, math.inf)
 _TILT_SLACK, _SCALE_SLACK = 1.0, 0.015  # In degrees and log scale: well over the errors.
 _TAIL = 0.02  # A sample is doubted from this share of the part's squared contrast with the belt.
+_OUTLINE, _MISSED = 0.3, 0.03  # The alpha from which a sample counts in full; and is the belt's.
 _BOOST = 1.3  # Reweighted steps fall short.
 
 
@@ -49,7 +53,7 @@ def principal_angles(masks: Tensor) -> tuple[Tensor, Tensor]:
 def fit_turns(spans: list[Span], labels: Tensor, angles: Tensor, elongation: Tensor) -> Process:
     """A smooth (cos, sin) of the part's direction in the image, over (pitch, yaw)."""
     apart = torch.stack([s.distance(c[:, None], c) for s, c in zip(spans, labels.T, strict=True)])
-    apart = apart.norm(dim=0) + 30 * (1 - elongation)
+    apart = apart.norm(dim=0) + _ROUND_COST * (1 - elongation)
     apart, turned = apart.cpu().numpy(), angles.tolist()
     # An axis has two ends. Spread one choice from view to view, through the clearest.
     first = int(elongation.argmax())
@@ -61,7 +65,7 @@ def fit_turns(spans: list[Span], labels: Tensor, angles: Tensor, elongation: Ten
         done.add(view)
         for other in (apart[view] < nearest).nonzero()[0]:
             nearest[other], source[other] = apart[view, other], view
-    radians = labels.new_tensor(turned) * (elongation.median() > 0.15)
+    radians = labels.new_tensor(turned) * (elongation.median() > _ROUND)
     samples = training.Samples.of(labels, torch.stack([radians.cos(), radians.sin()], dim=1))
     return fit_process(
         tune_kernel(spans, samples.poses, samples.values), samples.poses, samples.values
@@ -82,9 +86,19 @@ def placed(centres: Tensor, turns: Tensor) -> Tensor:
     return torch.stack([turns, turns.flip(-1) * constants.like(turns, -1, 1), centres], dim=-1)
 
 
-def _weight(cover: Tensor) -> Tensor:
+def _weight(alpha: Tensor) -> Tensor:
     """How much each sample counts: fully, out to the part's blurred outline."""
-    return cover.clamp(0, 0.3) / 0.3
+    return alpha.clamp(0, _OUTLINE) / _OUTLINE
+
+
+def _belt(seen: Tensor, alpha: Tensor, dim: int) -> Tensor:
+    """The median of the samples that the part just misses, over the axes from `dim` on."""
+    missed = seen.where(alpha < _MISSED, torch.nan).flatten(dim)
+    return missed.nanmedian(dim=dim, keepdim=True).values.nan_to_num()
+
+
+def _total(values: Tensor) -> Tensor:
+    return values.sum(dim=-1, keepdim=True)
 
 
 def _between(table: Tensor, span: Span, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -97,7 +111,7 @@ def _between(table: Tensor, span: Span, values: Tensor) -> tuple[Tensor, Tensor,
 
 @dataclass
 class Picture(Record, kind="grasp.picture"):
-    """The part's gray times its cover, and its cover, on a turned grid.
+    """The part's gray times its alpha, and its alpha, on a turned grid.
 
     Attributes:
         step: Pixels between the samples.
@@ -130,11 +144,10 @@ class Picture(Record, kind="grasp.picture"):
         others = (own + own.new_tensor([[1], [side]])).clamp_max(len(reached) - 1)
         beside = index[others].where(reached[others], index[own])
         flat = values[..., reached].flatten(1).double()
-        _, axes = principal_axes(flat, min(160, *flat.shape))
+        _, axes = principal_axes(flat, min(_MOST_AXES, *flat.shape))
         samples = training.Samples.of(labels, flat @ axes)
         (Z,), errors = training.interpolate(spans, [samples], nodes)
-        I, J = training.enough_ranks(Z, 5 * errors)
-        W, A, B = fit_bilinear(Z, min(I, 16), min(J, 24))
+        W, A, B = fit_bilinear(Z, *map(min, training.enough_ranks(Z, 5 * errors), _MOST_RANKS))
         return cls(step, grid[:, reached], beside, W @ axes.T, A, B)
 
     def at(self, spans: list[Span], tilts: Tensor) -> Tensor:
@@ -174,6 +187,12 @@ class Appearance(Record, kind="grasp.appearance"):
         upper, lower = (self.turns[r, y].lerp(self.turns[r, next_y], across) for r in (p, next_p))
         return functional.normalize(upper.lerp(lower, down), dim=-1)
 
+    def read(self, level: int, frames: Atlas, poses: Tensor) -> Tensor:
+        """(n, ..., M) the `frames` under a level's picture at `poses` (n, ..., 5)."""
+        turns = self.turn(poses[..., 2:4]) * poses[..., 4:5].exp()
+        points = homogeneous(self.pictures[level].grid)
+        return frames.read(placed(poses[..., :2], turns), points)[..., 0, :]
+
     def best_of(
         self, frames: Atlas, centres: Tensor, tilts: Tensor, log_scale: Tensor, count: int
     ) -> Tensor:
@@ -182,14 +201,12 @@ class Appearance(Record, kind="grasp.appearance"):
         Each takes the best of the `centres` (n, c, 2), at `log_scale` (n,).
         """
         drawn = self.pictures[0]
-        gray, cover = drawn.at(self.spans, tilts).unbind(dim=-2)
+        gray, alpha = drawn.at(self.spans, tilts).unbind(dim=-2)
         turns = self.turn(tilts) * log_scale.exp()[:, None, None]
         places = placed(*torch.broadcast_tensors(centres[:, None], turns[:, :, None]))
         seen = frames.read(places, homogeneous(drawn.grid))[..., 0, :]
-        # The belt is what the samples that the part misses show; some of them are enough.
-        missed = seen[:, ::4, ::4].where(cover[:, ::4, None] < 0.03, torch.nan)
-        belt = missed.flatten(1).nanmedian(dim=1).values.nan_to_num()[:, None, None]
-        seen, expected, weight = seen - belt[..., None], gray - cover * belt, _weight(cover)
+        belt = _belt(seen[:, ::4, ::4], alpha[:, ::4, None], dim=1)[..., None]  # Some are enough.
+        seen, expected, weight = seen - belt[..., None], gray - alpha * belt, _weight(alpha)
         energy = (seen * seen) @ weight[..., None] * (expected**2 * weight).sum(2)[..., None, None]
         fits = seen @ (expected * weight)[..., None] * (energy + 1e-12).rsqrt()
         fit, place = fits[..., 0].max(dim=2)
@@ -199,40 +216,50 @@ class Appearance(Record, kind="grasp.appearance"):
         return torch.cat([chosen, tilts, log_scale[:, None, None].expand(*best.shape, 1)], dim=2)
 
 
+@dataclass(frozen=True)
 class Overlay:
-    """k guesses in each of n frames, as `poses` (n, k, 5): x, y, pitch, yaw, log scale."""
+    """k hypotheses laid over each of n frames, on one level.
 
-    def __init__(self, model: Appearance, level: int, frames: list[Atlas], poses: Tensor) -> None:
-        self.model, self.picture, self.frame = (model, model.pictures[level], frames[level])
-        self.poses, self.points = poses, homogeneous(self.picture.grid)
-        seen = self._seen(poses)
-        gray, cover = self.picture.at(model.spans, poses[..., 2:4]).unbind(dim=-2)
-        # The belt is what the samples that the part just misses show.
-        self.belt = seen.where(cover < 0.03, torch.nan).nanmedian(dim=-1, keepdim=True).values
-        self.belt = self.belt.nan_to_num(0)
-        self.weight = _weight(cover)
-        part = seen - (1 - cover) * self.belt
-        self.gain = (part * gray).sum(dim=-1, keepdim=True) / (
-            gray.square().sum(dim=-1, keepdim=True) + 1e-9
-        )
-        self.seen, self.drawn = seen, self.gain * gray + (1 - cover) * self.belt
-        contrast = ((self.drawn - self.belt).square() * cover).sum(dim=-1) / (
-            cover.sum(dim=-1).abs() + 1e-9
-        )
-        self.precision = (_TAIL * contrast[..., None, None].abs() + 1e-12).rsqrt()
+    Attributes:
+        poses: (n, k, 5) x, y, pitch, yaw and log scale.
+        seen, drawn, weight: (n, k, M) the frame under the picture's samples, what the picture
+            expects there, and how much each counts.
+        belt, gain: (n, k, 1) the belt's gray, and the part's over the picture's.
+        precision: (n, k, 1, 1) one over the residual from which a sample is doubted.
+    """
 
-    def _seen(self, poses: Tensor) -> Tensor:
-        """(n, ..., M) the frame under the picture's samples."""
-        turns = self.model.turn(poses[..., 2:4]) * poses[..., 4:5].exp()
-        return self.frame.read(placed(poses[..., :2], turns), self.points)[..., 0, :]
+    model: Appearance
+    level: int
+    frames: Atlas
+    poses: Tensor
+    seen: Tensor
+    drawn: Tensor
+    weight: Tensor
+    belt: Tensor
+    gain: Tensor
+    precision: Tensor
+
+    @classmethod
+    def of(cls, model: Appearance, level: int, levels: list[Atlas], poses: Tensor) -> "Overlay":
+        """Estimate the belt and the gain at the `poses`."""
+        seen = model.read(level, levels[level], poses)
+        gray, alpha = model.pictures[level].at(model.spans, poses[..., 2:4]).unbind(dim=-2)
+        belt = _belt(seen, alpha, dim=2)
+        behind = (1 - alpha) * belt
+        gain = _total((seen - behind) * gray) / (_total(gray.square()) + 1e-9)
+        drawn = gain * gray + behind
+        contrast = _total((drawn - belt).square() * alpha) / (_total(alpha).abs() + 1e-9)
+        precision = (_TAIL * contrast[..., None].abs() + 1e-12).rsqrt()
+        found = (seen, drawn, _weight(alpha), belt, gain, precision)
+        return cls(model, level, levels[level], poses, *found)
 
     def _linearize(self, x: Tensor, nudges: tuple[float, ...]) -> Linearization:
         """The `overlay` objective at x (n, k, 6): the pose and the gain."""
-        poses = overlay.nudged(x, nudges, _ORDER)
-        pictures = self.picture.at(self.model.spans, poses[:, :, -3:, 2:4]).unbind(dim=2)
-        gray, cover = torch.stack([pictures[index] for index in _PICTURE], dim=2).unbind(dim=-2)
-        drawn = (poses[..., 5:] * gray).addcmul_(1 - cover, self.belt[..., None])
-        residuals = (self._seen(poses) - drawn) * self.precision
+        model, poses = self.model, overlay.nudged(x, nudges, _ORDER)
+        pictures = model.pictures[self.level].at(model.spans, poses[:, :, -3:, 2:4]).unbind(dim=2)
+        gray, alpha = torch.stack([pictures[index] for index in _PICTURE], dim=2).unbind(dim=-2)
+        drawn = (poses[..., 5:] * gray).addcmul_(1 - alpha, self.belt[..., None])
+        residuals = (model.read(self.level, self.frames, poses) - drawn) * self.precision
         rows = constants.constant(x, overlay.differences, nudges, _ORDER) @ residuals
         return overlay.linearize(rows[..., None, :], 1.0, self.weight[:, :, None, None])
 
@@ -241,22 +268,20 @@ class Overlay:
         ranges = [_FREE, _FREE, *self.model.limits(scales), (0, math.inf)]
         nudges = tuple(n * (low < high) for n, (low, high) in zip(_NUDGES, ranges, strict=True))
         low, high = constants.like(self.poses, *ranges).T
-        start, f = (
-            torch.cat([self.poses, self.gain], dim=2).clamp(low, high),
-            partial(self._linearize, nudges=nudges),
-        )
-        return descend(f, start, f(start), trials=steps, bounds=(low, high), boost=_BOOST)[0][
-            ..., :5
-        ]
+        start = torch.cat([self.poses, self.gain], dim=2).clamp(low, high)
+        f = partial(self._linearize, nudges=nudges)
+        best, *_ = descend(f, start, f(start), trials=steps, bounds=(low, high), boost=_BOOST)
+        return best[..., :5]
 
     def score(self) -> Tensor:
         """(n, k) from 0 to 1: how the picture's gradients correlate with the frame's.
 
         Along the part and across it are judged apart, since a rail matches across.
         """
+        beside = self.model.pictures[self.level].beside
         seen, drawn = (
-            (p[..., self.picture.beside] - p[:, :, None]) * self.weight[:, :, None]
-            for p in (self.seen, self.drawn)
+            (values[..., beside] - values[:, :, None]) * self.weight[:, :, None]
+            for values in (self.seen, self.drawn)
         )
         cosines = functional.cosine_similarity(seen, drawn, dim=-1, eps=1e-6)
         return cosines.clamp(0, 1).prod(dim=-1).sqrt() * (self.gain[..., 0] > 0)

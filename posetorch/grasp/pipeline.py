@@ -87,9 +87,9 @@ class GraspPipeline(Estimator, kind="grasp"):
         inner = self._bilinear().plan(views)
         shapes, radius = [], 0.0
         for frames in self.batches(views, "measuring"):
-            cover = training.cut_out(frames)[1][:, 0]
-            shapes.append(torch.stack(picture.principal_angles(cover)))
-            pixels = (cover > 0.5).any(dim=0).nonzero() + 0.5 - cover.new_tensor(frames.size) / 2
+            alpha = training.cut_out(frames)[1][:, 0]
+            shapes.append(torch.stack(picture.principal_angles(alpha)))
+            pixels = (alpha > 0.5).any(dim=0).nonzero() + 0.5 - alpha.new_tensor(frames.size) / 2
             radius = max([radius, *pixels.norm(dim=1).sort().values[-1:].tolist()])
         if radius < 8:
             raise InputError("the training views show no part at least 16 pixels long")
@@ -102,8 +102,8 @@ class GraspPipeline(Estimator, kind="grasp"):
     def reduce(self, frames: Frames, plan: tuple[Plan, Any]) -> Features:
         features = training.read_view(frames, plan[0])
         if self.refine == "segment":
-            white, cover = training.cut_out(frames)
-            masks = cover[:, 0] > 0.5
+            white, alpha = training.cut_out(frames)
+            masks = alpha[:, 0] > 0.5
             cut = replace(frames, images=locating.segment(white, masks), depth=None)
             features |= self._bilinear().reduce(cut, plan[1]) | {"masks": masks}
         return features

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -29,8 +28,15 @@ SURE = 0.6  # The least score that gives a grasp point, whatever `min_score` is.
 _FAIR, _CLEAR = 0.8, 0.92
 _ASTRAY = 0.3  # Under this score, the best template lies along the part more surely than the pose.
 _SLIDES, _SLIDE_REACH, _TILT_STEP = 15, 0.45, 5.0  # Places; radii each way; degrees.
+_SAME_END = 1e3  # Degrees of cost: such a template serves only if no other heading was taught.
 _PITCHES = 5  # Templates at each coarse yaw.
 _TURNS = (0, -2, 2, -4, 4, -6, 6)  # Degrees of yaw, between the templates.
+_STARTS = 6  # Poses that are refined at a time.
+_GAP = 0.12  # Radii: no edge of a template counts as further from the frame's.
+_ASIDE = 1 / 7  # Radii across the part: about the width of a thin shaft.
+_RAIL = 3.0  # Radii: a line that is longer is not the part's.
+_LOCATED = (0.3, 1.3)  # Radii from a caller's rough centre, to the true one and to its edges.
+_SAME_PLACE = 1 / 8  # Radii.
 _MOST_INSTANCES = 50
 
 
@@ -73,7 +79,7 @@ class Finder:
         if taught.head is not None:
             return rows.flatten(1)
         # Either end may be the raised one, wherever the views have both headings.
-        turned = cost + 1e3 * (wrap(yaw - yaw[rows][..., None]).abs() < 90)
+        turned = cost + _SAME_END * (wrap(yaw - yaw[rows][..., None]).abs() < 90)
         miss, others = (part.flatten(1) for part in turned.min(dim=-1))
         span = taught.appearance.spans[1]
         if span.high - span.low < 200:
@@ -85,7 +91,7 @@ class Finder:
         taught = self.taught
         rows, zoom = self._templates(angles), taught.reduction
         if self.distance == "chamfer":
-            costs = locating.chamfer(edges, taught.edges[rows], 0.12 * taught.radius / zoom)
+            costs = locating.chamfer(edges, taught.edges[rows], _GAP * taught.radius / zoom)
         else:
             costs = locating.hausdorff(edges, taught.edges[rows])
         costs = costs if allowed is None else costs.where(allowed[:, None], torch.inf)
@@ -108,26 +114,28 @@ class Finder:
         return turned.take_along_dim(askew.argmin(dim=2)[..., None, None], dim=2)[:, :, 0]
 
     def _overlay(self, levels: list[Atlas], poses: Tensor) -> Tensor:
-        """Step 2 by default: coarse to fine, keeping the guesses that correlate best."""
+        """Step 2 by default: coarse to fine, keeping the hypotheses that correlate best."""
         model, scales = self.taught.appearance, self.scales or (1.0, 1.0)
-        poses = picture.Overlay(model, 0, levels, poses).refined(3, scales)
+        poses = picture.Overlay.of(model, 0, levels, poses).refined(3, scales)
         for level, kept in ((0, 2), (1, 1)):
-            best = picture.Overlay(model, 0, levels, poses).score().topk(kept, dim=1).indices
+            best = picture.Overlay.of(model, 0, levels, poses).score().topk(kept, dim=1).indices
             poses = poses.take_along_dim(best[..., None], dim=1)
-            poses = picture.Overlay(model, level, levels, poses).refined(2 + level, scales)
+            poses = picture.Overlay.of(model, level, levels, poses).refined(2 + level, scales)
         return poses[:, 0]
 
     def _score(self, levels: list[Atlas], poses: Tensor) -> Tensor:
-        return picture.Overlay(self.taught.appearance, 1, levels, poses[:, None]).score()[:, 0]
+        return picture.Overlay.of(self.taught.appearance, 1, levels, poses[:, None]).score()[:, 0]
 
     def _beside(self, poses: Tensor) -> Tensor:
         """`poses` (n, k, 5) as they are, and moved across the part to either side: (n, 3 k, 5)."""
         cos, sin = self.taught.appearance.turn(poses[..., 2:4]).unbind(dim=-1)
-        across = functional.pad(torch.stack([-sin, cos], dim=-1), (0, 3)) * self.taught.radius / 7
+        across = functional.pad(torch.stack([-sin, cos], dim=-1), (0, 3)) * (
+            _ASIDE * self.taught.radius
+        )
         return torch.cat([poses, poses + across, poses - across], dim=1)
 
     def _along(self, levels: list[Atlas], poses: Tensor) -> Tensor:
-        """(n, 6, 5) the best guesses on the lines of `poses` (n, 5), at any tilt, either way round.
+        """(n, k, 5) the best starts on the lines of `poses` (n, 5), at any tilt, either way round.
 
         The edges of a thin part hardly change as it slides or tilts, so templates confuse these.
         """
@@ -138,26 +146,42 @@ class Finder:
         tilts = torch.stack(torch.broadcast_tensors(pitches.to(poses), yaws[..., None]), dim=-1)
         slides = torch.linspace(-1, 1, _SLIDES).to(poses) * _SLIDE_REACH * self.taught.radius
         centres = poses[:, None, :2] + slides[:, None] * model.turn(poses[:, None, 2:4])
-        return model.best_of(levels[0], centres, tilts.flatten(1, 2), poses[:, 4], 6)
+        return model.best_of(levels[0], centres, tilts.flatten(1, 2), poses[:, 4], _STARTS)
 
     def _retried(
         self,
         levels: list[Atlas],
         best: tuple[Tensor, Tensor],
         under: float,
-        guess: Callable[[list[Atlas], Tensor], Tensor],
-    ) -> None:
-        """Improve the `best` poses and scores in place, where they score `under` that.
+        propose: Callable[[list[Atlas], Tensor], Tensor],
+    ) -> tuple[Tensor, Tensor]:
+        """The `best` poses and scores, improved where they score `under` that.
 
-        `guess` maps the levels of those frames, and their rows, to other starts (m, k, 5).
+        `propose` maps the levels of those frames, and their rows, to other starts (m, k, 5).
         """
         poses, score = best
-        if len(rows := (score < under).nonzero()[:, 0]):
-            some = list(each_tensor(lambda samples: samples[rows], tuple(levels)))
-            again = self._overlay(some, guess(some, rows))
-            better = self._score(some, again)
-            poses[rows] = again.where((better > score[rows])[:, None], poses[rows])
-            score[rows] = better.maximum(score[rows])
+        if not len(rows := (score < under).nonzero()[:, 0]):
+            return best
+        some = list(each_tensor(lambda samples: samples[rows], tuple(levels)))
+        again = self._overlay(some, propose(some, rows))
+        newer = self._score(some, again)
+        again = again.where((newer > score[rows])[:, None], poses[rows])
+        return poses.index_copy(0, rows, again), score.index_copy(
+            0, rows, newer.maximum(score[rows])
+        )
+
+    def _overlaid(
+        self, levels: list[Atlas], located: Tensor, angles: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The poses and scores from the templates' `located`, and from others if they are poor."""
+        poses, starts = self._overlay(levels, located), self._aligned(located, angles)
+        best = poses, self._score(levels, poses)
+        # With one side of the part lost in the belt, templates settle beside it.
+        best = self._retried(levels, best, _FAIR, lambda _, rows: self._beside(starts[rows]))
+        lines = best[0].where(best[1][:, None] > _ASTRAY, starts[:, 0])
+        return self._retried(
+            levels, best, _CLEAR, lambda some, rows: self._along(some, lines[rows])
+        )
 
     def segments(self, gray: Tensor, pose: Tensor) -> Tensor:
         """Eq. 14: (n, 15, 1, H, W), each frame's sub-image cut by the templates around `pose`."""
@@ -204,8 +228,8 @@ class Finder:
                 f" of the part, {2 * taught.radius:.0f} pixels; frames are never resized"
             )
         gray = Gray()(to_float(frames.images, taught.labels.dtype))
-        edges, allowed = (locating.edge_map(training.reduced(gray, taught.reduction)), None)
-        edges = locating.without_long_lines(edges, 3 * taught.radius / taught.reduction)
+        edges, allowed = locating.edge_map(training.reduced(gray, taught.reduction)), None
+        edges = locating.without_long_lines(edges, _RAIL * taught.radius / taught.reduction)
         if locate is not None:
             centres = as_tensor("locate", locate(frames.images)).to(gray)
             if centres.shape != (len(gray), 2):
@@ -213,24 +237,18 @@ class Finder:
                     f"locate: expected x and y, ({len(gray)}, 2), got {tuple(centres.shape)}"
                 )
             away = (self._pixels(edges) - centres[:, None, None]).norm(dim=-1)
-            edges, allowed = (edges * (away < 1.3 * taught.radius), away < 0.3 * taught.radius)
+            allowed, near = (away < reach * taught.radius for reach in _LOCATED)
+            edges = edges * near
         edges = edges if erased is None else edges * ~erased
         levels = picture.pyramid(gray, taught.appearance.pictures[1].step)
         angles = locating.line_angles(edges, self.angles)
         if taught.head is None:
-            located = self._locate(edges, angles, allowed, 6)
-            poses = self._overlay(levels, located)
+            located = self._locate(edges, angles, allowed, _STARTS)
+            poses, score = self._overlaid(levels, located, angles)
         else:
             located = self._locate(edges, angles, allowed, 1)
             poses = self._identify(gray, located[:, 0])
-        score = self._score(levels, poses)
-        if taught.head is None:
-            retry = partial(self._retried, levels, (poses, score))
-            starts = self._aligned(located, angles)
-            # With one side of the part lost in the belt, templates settle beside it.
-            retry(_FAIR, lambda some, rows: self._beside(starts[rows]))
-            lines = poses.where(score[:, None] > _ASTRAY, starts[:, 0])
-            retry(_CLEAR, lambda some, rows: self._along(some, lines[rows]))
+            score = self._score(levels, poses)
         return Steps(edges, located, poses, score * edges.flatten(1).any(dim=1))
 
     def _pixels(self, edges: Tensor) -> Tensor:
@@ -254,7 +272,9 @@ class Finder:
         while misses < 2 and len(poses) < _MOST_INSTANCES:
             steps = self.steps(frame, erased=erased)
             (pose,) = steps.poses
-            again = any((pose - other)[:2].norm() < self.taught.radius / 8 for other in poses)
+            again = any(
+                (pose - other)[:2].norm() < _SAME_PLACE * self.taught.radius for other in poses
+            )
             if not again:
                 poses.append(pose)
                 scores.append(steps.score)

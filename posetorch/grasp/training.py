@@ -100,8 +100,8 @@ def cut_out(frames: Frames) -> tuple[Tensor, Tensor]:
     behind = outside.nan_to_num(1)[:, None, None, None]
     gray = gray.where(share >= 0.01, behind)
     # On white, the picture tells a part of a pixel, which a mask cannot.
-    cover = _matte(gray / behind).where((share < 0.99) & (behind > 0.9), mask)
-    return gray + (1 - cover) * (1 - behind), cover
+    alpha = _matte(gray / behind).where((share < 0.99) & (behind > 0.9), mask)
+    return gray + (1 - alpha) * (1 - behind), alpha
 
 
 def _matte(gray: Tensor) -> Tensor:
@@ -123,15 +123,15 @@ def read_view(frames: Frames, plan: Plan) -> dict[str, Tensor]:
     """The edge templates, and each level's picture (n, 2, M)."""
     if frames.size != plan.crop:
         raise InputError(f"{frames.source}: the training views must all be of one size")
-    white, cover = cut_out(frames)
+    white, alpha = cut_out(frames)
     # On black, the outline is an edge however pale the part is.
-    gray = white - (1 - cover)
-    edges = locating.edge_map(reduced(gray + 0.3 * cover, plan.reduction), 0.12)
+    gray = white - (1 - alpha)
+    edges = locating.edge_map(reduced(gray + 0.3 * alpha, plan.reduction), 0.12)
     features = {"edges": edges > 0, "lines": locating.line_angles(edges, 1)[:, 0]}
     turns = functional.normalize(plan.turns(plan.labels[list(frames.rows)]), dim=1)
     centre = gray.new_tensor([(side - 1) / 2 for side in plan.crop[::-1]])
     placed = picture.placed(centre.expand_as(turns), turns.to(gray))
-    levels = picture.pyramid(torch.cat([gray, cover], dim=1), plan.step)
+    levels = picture.pyramid(torch.cat([gray, alpha], dim=1), plan.step)
     for level, step in zip(levels, (2 * plan.step, plan.step), strict=True):
         features[f"picture{step}"] = level.read(placed, homogeneous(plan.grid(step)))
     return features
