@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 import posetorch as pt
-from posetorch.core import records
+from posetorch.core import quantizing, records
 from posetorch.io.weights import read_weights, write_weights
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -82,6 +82,24 @@ def test_round_trips_are_bit_exact(part, localizer, tmp_path):
     assert repr(loaded) == repr(model)
     same(loaded.predict(test), model.predict(test))
     same(blank.predict(test), model.predict(test))
+
+
+def test_a_rounded_table_takes_a_byte_for_each_value_and_any_other_stays_whole(tmp_path):
+    random = torch.Generator().manual_seed(0)
+    table = torch.randn(64, 4, 300, generator=random) * torch.logspace(-6, 4, 300)
+    table[..., 0] = 0
+    rounded = quantizing.rounded(table)
+    assert ((rounded - table).abs() <= table.abs().amax(dim=0) / 253 + 2**-15).all()
+    for tensor, bytes_each in ((rounded, 1), (table.half().float(), 2), (table, 4)):
+        write_weights(tmp_path / "m", None, {"table": tensor})
+        assert (tmp_path / "m").stat().st_size // table.numel() == bytes_each
+        assert torch.equal(read_weights(tmp_path / "m")[1]["table"].float(), tensor)
+
+
+def test_bytes_in_a_file_are_read_as_codes_times_steps(tmp_path):
+    codes, steps = torch.tensor([[1, -127], [3, 0]]).char(), torch.tensor([0.5, 2]).half()
+    write_weights(tmp_path / "m", None, {"table.codes": codes, "table.steps": steps})
+    assert read_weights(tmp_path / "m")[1]["table"].tolist() == [[0.5, -254], [1.5, 0]]
 
 
 @pytest.mark.parametrize(

@@ -13,12 +13,14 @@ from torch import Tensor
 
 from posetorch.core import limits
 from posetorch.core.errors import InputError
+from posetorch.core.quantizing import quantized, widened
 from posetorch.io.atomic import staged
 from posetorch.io.migration import migrated, with_todays_default
 
 FORMAT_VERSION = 2
 _READABLE = ("1", "2")
 _LARGE = 2**16  # Values.
+_CODES, _STEPS = ".codes", ".steps"  # No tensor of a model has a dot in its name.
 
 
 def _checksum(description: str, tensors: Mapping[str, Tensor]) -> str:
@@ -28,20 +30,29 @@ def _checksum(description: str, tensors: Mapping[str, Tensor]) -> str:
     return f"{value:08x}"
 
 
-def _narrowed(tensor: Tensor) -> Tensor:
-    """A large float32 `tensor` as float16, if that loses nothing. A model widens it again."""
+def _narrowed(name: str, tensor: Tensor) -> dict[str, Tensor]:
+    """A large float32 `tensor` in bytes or as float16, if that loses nothing."""
     if tensor.dtype != torch.float32 or tensor.numel() < _LARGE:
-        return tensor
-    return half if torch.equal((half := tensor.half()).float(), tensor) else tensor
+        return {name: tensor}
+    codes, steps = quantized(tensor)
+    if len(tensor) > 2 and torch.equal(widened(codes, steps), tensor):
+        return {name + _CODES: codes, name + _STEPS: steps}
+    return {name: half if torch.equal((half := tensor.half()).float(), tensor) else tensor}
+
+
+def _decoded(stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Undo the bytes of `_narrowed`. A model widens float16 itself."""
+    for name in [name.removesuffix(_CODES) for name in stored if name.endswith(_CODES)]:
+        stored[name] = widened(stored.pop(name + _CODES), stored.pop(name + _STEPS))
+    return stored
 
 
 def write_weights(path: str | Path, description: Any, tensors: Mapping[str, Tensor]) -> None:
     """Write a JSON-able `description` and its `tensors`, atomically."""
     text = json.dumps(description)
-    plain = {
-        name: _narrowed(tensor.detach().cpu().clone(memory_format=torch.contiguous_format))
-        for name, tensor in tensors.items()
-    }
+    plain: dict[str, Tensor] = {}
+    for name, tensor in tensors.items():
+        plain |= _narrowed(name, tensor.detach().cpu().clone(memory_format=torch.contiguous_format))
     size = sum(tensor.nbytes for tensor in plain.values())
     limits.within(size + len(text), limits.MODEL_BYTES, "bytes", path)
     metadata = {
@@ -75,4 +86,4 @@ def read_weights(path: str | Path) -> tuple[Any, dict[str, Tensor]]:
     text = metadata.get("model", "null")
     if metadata.get("crc32") != _checksum(text, tensors):
         raise InputError(f"{path}: the model file is damaged (wrong checksum)")
-    return with_todays_default(migrated(json.loads(text))), tensors
+    return with_todays_default(migrated(json.loads(text))), _decoded(tensors)

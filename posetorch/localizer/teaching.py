@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from posetorch.core import quantizing
 from posetorch.core.errors import InputError, interval, positive
 from posetorch.data.views import Views
 from posetorch.geometry.camera import Camera
@@ -94,22 +95,28 @@ def with_mesh(part: Part, views: Views) -> Part:
 
 
 def compact(part: Part) -> Part:
-    """The `part` with its large tables rounded to float16's digits, which halves its file.
+    """The `part` with its large tables rounded to bytes or to float16, for a small file.
 
-    That is far under their noise, and moves an edge by at most 1/2000 of the radius.
+    That adds about 1% to a feature's variance, and moves an edge by at most 1/2000 of the radius.
     """
 
-    def rounded(record: Any, *names: str) -> Any:
-        tables = {name: getattr(record, name, None) for name in names}
-        changes = {name: t.half().to(t) for name, t in tables.items() if t is not None}
+    def rounded(record: Any, *, halves: Sequence[str] = (), coded: Sequence[str] = ()) -> Any:
+        tables = {n: t for n in (*halves, *coded) if (t := getattr(record, n, None)) is not None}
+        changes = {
+            name: quantizing.rounded(table) if name in coded else table.half().to(table)
+            for name, table in tables.items()
+        }
         return record and replace(record, **changes)
 
-    levels = [rounded(level, "alpha", "relative_depth") for level in part.levels]
     levels = [
-        replace(level, density=rounded(level.density, "coefficients", "factors"))
-        for level in levels
+        replace(
+            rounded(level, halves=["alpha", "relative_depth"]),
+            density=rounded(level.density, halves=["factors"], coded=["coefficients"]),
+        )
+        for level in part.levels
     ]
-    shape, templates = rounded(part.shape, "edges"), rounded(part.templates, "mixes", "kernels")
+    shape = rounded(part.shape, halves=["edges"])
+    templates = rounded(part.templates, coded=["mixes", "kernels"])
     return replace(part, levels=levels, shape=shape, templates=templates)
 
 
