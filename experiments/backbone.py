@@ -28,7 +28,8 @@ from posetorch.geometry import perspective, rotations
 from posetorch.localizer.backbone.tuning import Guiding
 
 WEIGHTS = Path(pt.__file__).parent / "localizer" / "backbone" / "confidence.json"
-TERMS = {"bias": 1.0, "unaided": 1.0, "pattern": 10.0}  # Each times this, to suit `fit`'s ridge.
+# Each term is multiplied by this, to suit `fit`'s ridge.
+TERMS = {"bias": 1.0, "unaided": 1.0, "pattern": 10.0, "coverage": 3.0}
 # Drawn over the image, five of LM-O's labels for these objects miss the part, where our pose fits.
 MISLABELLED = 0.04
 GENERATED, FRAMES = (100, 103, 104, 106), 10

@@ -81,10 +81,12 @@ def test_it_agrees_most_with_the_true_pose(model, image):
     (true,) = part.placement.given(pt.Poses(matrix=TRUTH[None]), CAMERA)
     true[5] += search.pipeline.log_radius
     errors = [[0] * 6, [0, 0, 35, 0, 0, 0], [0, 0, 0, 0, -35, 0], [8, 8, 0, 0, 0, 0]]
+    errors += [[0, 0, 0, 0, 0, -0.3]]
     with torch.inference_mode():
         scout = search.guide.scout(search, 0)
-        agreement = scout.pattern(true + torch.tensor(errors), -torch.arange(4.0))
-    assert agreement[0] > agreement[1:].max() > 0
+        measures = scout.measures(true + torch.tensor(errors), -torch.arange(5.0))
+    assert (measures[0] > measures[1:]).all()
+    assert measures.min() > 0
 
 
 def test_parts_share_one_look_at_the_frame(model, image, monkeypatch):

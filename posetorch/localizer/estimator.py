@@ -408,7 +408,8 @@ class Localizer(Estimator, kind="localizer"):
         outcome, (low, high) = self._outcome(frames), self._scale_range(frames, camera)
         checks.check_size(frames, camera, self.state.radius * low)
         slack = _SCALE_SLACK if low < high or camera else 1.0
-        limits = Limits((low / slack, high * slack), self.rolls)
+        leeway = outcome.tuning.confidence.roll_leeway * bool(camera and outcome.pipeline.fits_mesh)
+        limits = Limits((low / slack, high * slack), self.rolls, leeway)
         if given:
             limits = Limits(_ANY_SIZE if slack > 1 else limits.scales, None)
         search = Search(

@@ -10,6 +10,7 @@ from posetorch.core import constants
 from posetorch.core.graphs import each_tensor
 from posetorch.localizer import ranging
 from posetorch.localizer.hypotheses import Hypotheses, side_by_side
+from posetorch.localizer.model.charts import roll_excess
 from posetorch.localizer.pipeline import Limits, Pipeline, Verdict
 from posetorch.localizer.rank import confidence, selection
 from posetorch.localizer.refine.rigid import fit_to_mesh
@@ -151,7 +152,10 @@ def _fitted(
     hypotheses, angles = _apparent(pipeline, sight, rigid, valid)
     untaught = part.charts.beyond(angles, pipeline.tilts) > tuning.confidence.tilt_slack
     size = hypotheses.pose[..., 5] + pipeline.log_radius
-    measures |= {"untaught": untaught.to(size), "size": size}
+    unasked = untaught
+    if limits.rolls is not None:
+        unasked = unasked | (roll_excess(angles, limits.rolls) > tuning.ranking.roll_slack)
+    measures |= {"untaught": unasked.to(size), "size": size}
     if scene is not None:
         hypotheses, seen = pipeline.measured(limits, scene, hypotheses)
         for name in _INHERITED if parents else ():
@@ -159,7 +163,7 @@ def _fitted(
         measures |= seen
     weights = tuning.confidence.outline if scene is None else tuning.confidence.mesh
     odds = confidence.log_odds(pipeline.judges[-1], measures, weights)
-    odds = odds - tuning.confidence.untaught * untaught
+    odds = odds - tuning.confidence.untaught * unasked
     measures["odds"] = odds = odds.masked_fill(~hypotheses.valid, -torch.inf)
     ranking = (
         odds - tuning.ranking.box_weight * measures["misfit"] if "misfit" in measures else odds

@@ -46,10 +46,12 @@ class Limits:
 
     Attributes:
         scales: The least and the greatest, which may be equal.
+        leeway: Degrees further beyond the `rolls` that a pose is followed, to be refused there.
     """
 
     scales: tuple[float, float]
     rolls: tuple[float, float] | None
+    leeway: float = 0.0
 
 
 class Ranked(NamedTuple):
@@ -251,9 +253,8 @@ class Pipeline:
         if limits.rolls is None:
             return hypotheses.valid
         angles = self.part.charts.outside(hypotheses.pose[..., 2:5], hypotheses.chart)
-        return hypotheses.valid & (
-            roll_excess(angles, limits.rolls) <= self.part.tuning.ranking.roll_slack
-        )
+        slack = self.part.tuning.ranking.roll_slack + limits.leeway
+        return hypotheses.valid & (roll_excess(angles, limits.rolls) <= slack)
 
     def _ranked(self, stage: Stage, limits: Limits, scene: Scene, hypotheses: Hypotheses) -> Ranked:
         """What any stage but the last makes of some hypotheses."""

@@ -166,6 +166,8 @@ class Confidence(Record, kind="tuning.confidence"):
     past_views: float = 0.7  # Those against a partial fit beyond the outermost view.
     at_limit: float = 0.25  # The share of poses held at a limit of the search that are right.
     tilt_slack: float = 5.0  # Degrees that the mesh may take a pose beyond the tilts taught.
+    # Degrees beyond `rolls` that it may follow the part, so that no worse pose within them is found.
+    roll_leeway: float = 20.0
     disagreeing: float = 0.35  # From this share of depth that is not the part's, it is the cause.
     sure: float = 0.9  # A frame with this score is searched no further.
     misaligned: float = 5.0  # Pixels between depth and colour, from which the user is told.

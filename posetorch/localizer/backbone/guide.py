@@ -12,6 +12,7 @@ from posetorch.core import constants
 from posetorch.core.errors import InputError
 from posetorch.localizer import metric, windows
 from posetorch.localizer.backbone.looks import viewer
+from posetorch.localizer.backbone.matching import MEASURES
 from posetorch.localizer.backbone.network import Network, network
 from posetorch.localizer.backbone.scout import Scout
 from posetorch.localizer.model.part import Part
@@ -100,13 +101,11 @@ class Guide:
         poses = outcome.charts.true(verdict.hypotheses)
         poses[..., 5] += search.pipeline.log_radius
         rows = [
-            self.scout(search, window.frame).pattern(own, odds)
+            self.scout(search, window.frame).measures(own, odds)
             for window, own, odds in zip(some, poses, before, strict=True)
         ]
-        measures = verdict.measures | {
-            "unaided": before.where(valid, 0),
-            "pattern": torch.stack(rows),
-        }
+        ours = dict(zip(MEASURES, torch.stack(rows).unbind(dim=2), strict=True))
+        measures = verdict.measures | ours | {"unaided": before.where(valid, 0)}
         odds = confidence.log_odds(outcome.judge, measures, self._bank.tuning.weights)
         ranking = verdict.ranking + odds - measures["unaided"]
         measures["odds"] = odds.masked_fill(~valid, -math.inf)

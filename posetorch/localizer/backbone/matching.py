@@ -19,6 +19,11 @@ from posetorch.localizer.backbone.tuning import Guiding
 _BLUR = 0.8  # Patches: a part's matches come in a group, and chance's alone.
 _GATE = 3.0  # Reaches: a patch with no match within these has left the look.
 _LONGEST = 0.35  # One round's change in log size.
+_EXPLAINS = 0.9  # Patches: how far from its place a view's patch may stand for the frame's.
+_STRESS = 4  # The power of a cosine that leaves little but the part's own patches.
+# How much better the patches fit at a pose than shuffled ones would; and the share that it explains
+# of all that looks like the part nearby, which is small for a pose that has shrunk onto a piece.
+MEASURES = ("pattern", "coverage")
 
 
 class Whitened(NamedTuple):
@@ -110,11 +115,19 @@ class Comparison:
         votes, best = _voted(bank, pattern, self.look, tries).max(dim=1)
         views = votes.topk(min(tuning.views, len(votes))).indices
         poses = self._aligned(tries[best[views]] + functional.pad(bank.angles[views], (2, 1)))
-        return self.look.lattice.outward(poses), torch.add(*self._agreement(poses))
+        return self.look.lattice.outward(poses), torch.add(*self._agreement(*self._placed(poses)))
 
-    def pattern(self, poses: Tensor) -> Tensor:
-        """(k,) how much better the patches fit at `poses` in the frame than shuffled ones would."""
-        return self._agreement(self.look.lattice.inward(poses))[1]
+    def measures(self, poses: Tensor) -> Tensor:
+        """(k, 2) the `MEASURES` at `poses` in the frame."""
+        own = self.look.lattice.inward(poses)
+        at, cosines, shares = placed = self._placed(own)
+        reached = (torch.cdist(at, self._nodes[None]) < _EXPLAINS) & (shares[..., None] > 0)
+        explained = (cosines * reached).amax(dim=1).relu() ** _STRESS
+        alike = (self._cosines * (self.bank.shares[..., None] > 0)).amax(
+            dim=(0, 1)
+        ).relu() ** _STRESS
+        coverage = explained.sum(dim=1) / (alike.sum() + 1e-9)
+        return torch.stack([self._agreement(*placed)[1], coverage], dim=1)
 
     def _drawn(self, rotation: Tensor, radius: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The nearest views' patches: their points (k, m, 3), cosines (k, m, P) and shares."""
@@ -124,13 +137,16 @@ class Comparison:
         shares = self.bank.shares[views].flatten(1) / count
         return points, self._cosines[views].flatten(1, 2), shares
 
-    def _agreement(self, poses: Tensor) -> tuple[Tensor, Tensor]:
-        """Each (k,): the patches' mean cosine where the `poses` put them, and their `pattern`."""
+    def _placed(self, poses: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """As `_drawn`, with the places (k, m, 2) in the close-up where the `poses` put them."""
         rotation = rotations.composed(poses[:, 2:5], "zxy")
         points, cosines, shares = self._drawn(rotation, poses[:, 5].exp())
-        at = (points[..., :2] + poses[:, None, :2])[:, :, None]
+        return points[..., :2] + poses[:, None, :2], cosines, shares
+
+    def _agreement(self, at: Tensor, cosines: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+        """Each (k,): the mean cosine of `_placed` patches, and the measure `pattern`."""
         likeness, usual = (
-            (_read(maps, self.look.lattice.size, at)[..., 0] * shares).sum(dim=1)
+            (_read(maps, self.look.lattice.size, at[:, :, None])[..., 0] * shares).sum(dim=1)
             for maps in (cosines, self._usual.expand_as(cosines))
         )
         return likeness, likeness - usual

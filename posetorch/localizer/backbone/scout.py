@@ -66,8 +66,8 @@ class Scout:
         here = _together(leading, poses, tuning)
         return [_distinct(poses[own], agreement[own], tuning) for own in here]
 
-    def pattern(self, poses: Tensor, odds: Tensor) -> Tensor:
-        """(k,) `Comparison.pattern`, or 0 for the `poses` that no close-up serves.
+    def measures(self, poses: Tensor, odds: Tensor) -> Tensor:
+        """(k, 2) `Comparison.measures`, or 0 for the `poses` that no close-up serves.
 
         Those with the best log `odds` are given one.
         """
@@ -78,10 +78,10 @@ class Scout:
                 self._look([poses[row, [0, 1, 2, 5]].tolist()])
                 taken += 1
         serving = self._serving(poses).masked_fill(odds == -math.inf, -1)
-        found = torch.zeros_like(odds)
+        found = odds.new_zeros(len(odds), len(matching.MEASURES))
         for index in serving[serving >= 0].unique().tolist():
             own = poses[serving == index].to(self._near.usual)
-            found[serving == index] = self._compared(self._closeups[index]).pattern(own).cpu()
+            found[serving == index] = self._compared(self._closeups[index]).measures(own).cpu()
         return found
 
     @cached_property

@@ -10,7 +10,7 @@ from importlib.resources import files
 from posetorch.core.records import Record
 from posetorch.localizer.tuning import Schedule, Stage
 
-_REFINED = Schedule((Stage(0, 5), Stage(-1, keep=6, per_place=6), Stage(-1, 3, keep=6)))
+_REFINED = Schedule((Stage(0, 2), Stage(-1, keep=12, per_place=12), Stage(-1, 3, keep=12)))
 
 
 def _fitted() -> dict[str, float]:
@@ -33,7 +33,7 @@ class Guiding(Record, kind="tuning.guiding"):
     # A smaller guess fits within the part, so its mean likeness is weighed by this power of size.
     growth: float = 0.35
     within: float = 0.5  # Radii from the part's middle, where its likeliest patch may be.
-    places: int = 4  # That get a close-up, for one instance.
+    places: int = 6  # That get a close-up, for one instance.
     instances: int = 4  # That are looked for if no count is given; correlation finds the others.
     apart: float = 0.8  # Radii between places.
     margin: float = 1.25  # Radii from a close-up's middle to its side.
@@ -41,7 +41,7 @@ class Guiding(Record, kind="tuning.guiding"):
     rolls: tuple[float, ...] = (-25.0, 0.0, 25.0)  # Degrees that a view is tried at within those.
     shift: float = 0.2  # Radii that it is tried at either way.
     sizes: tuple[float, ...] = (-0.36, -0.12, 0.12, 0.36)  # And in log: an overview errs by 0.25.
-    views: int = 8  # The best of a close-up, which are then aligned with it.
+    views: int = 16  # The best of a close-up, which are then aligned with it.
     neighbors: int = 3  # The views whose patches stand for a pose between them.
     reaches: tuple[float, ...] = (1.5, 1.2, 1.0, 0.8, 0.7)  # Of a patch's match, in each round.
     softness: float = 0.05  # A match whose cosine is lower by this counts 1 / e as much.
@@ -51,7 +51,7 @@ class Guiding(Record, kind="tuning.guiding"):
     widening: float = 0.8
     spare: int = 1  # Places that are refined beyond the count of instances,
     hopeful: float = 0.75  # if they reach this share of the best one's agreement.
-    starts: int = 4  # Poses that are refined at each.
+    starts: int = 8  # Poses that are refined at each.
     # Each at these log sizes: patches err by 0.16, and take a part that is half hidden for smaller.
     spread: tuple[float, ...] = (0.0, -0.18, 0.18, 0.36)
     distinct: float = 12.0  # Degrees between them: nearer ones would refine to one pose.
