@@ -237,7 +237,7 @@ def displacement(device):
     def judge(disparity):
         return f"{100 * ((disparity[:, 9:] - 9).abs() > 2).float().mean():.1f}% off by 2 px"
 
-    for size, runs in (((375, 450), 5), (LARGE, 1)):
+    for size, runs in (((375, 450), 25), (LARGE, 3)):
         left = scenes.clutter(1, size)
         right, name = left.roll(-9, dims=3), f"{size[1]} x {size[0]}"
         call = partial(pt.functional.displacement, *(x.to(device) / 255 for x in (left, right)))

@@ -9,7 +9,9 @@ are checked.
 
 import argparse
 import json
+import math
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -48,6 +50,14 @@ LEAST_SPREAD = 0.2  # A measure that hardly varies here may do so elsewhere, so 
 RIDGE = 0.002  # On the weights of terms with a deviation of 1, for each frame.
 
 
+def unrendered(model):
+    """A `model` that ends with the mesh's verdict, which is the one that the weights give."""
+    tuning = model.state.tuning
+    tuning = replace(tuning, synthesis=replace(tuning.synthesis, hopeful=math.inf))
+    model.remember(replace(model.state, tuning=tuning))
+    return model
+
+
 def rows_of(model, image, depth, camera, right, boxes=None):
     """What one search came to: for each finding its terms, its rivals and which poses are right."""
     search = model.search_of(next(pt.Views(image, depth=depth).batches()), camera)
@@ -77,7 +87,7 @@ def tabletop_frames(seed, work):
     if not file.exists():
         taught = mesh if painted else pt.Mesh(mesh.vertices, mesh.faces, closed=True)
         pt.Localizer.from_mesh(taught, tabletop.CAMERA, distance=DISTANCE).save(file)
-    model, frames = retuned(pt.load(file)), []
+    model, frames = unrendered(retuned(pt.load(file))), []
     for index in range(FRAMES):
         own = 1000 * seed + index
         real = mesh if painted else tabletop.repainted(mesh, own, draw.random() < 0.2)
@@ -154,7 +164,7 @@ def photo_frames(seed):
 
 def real_frames(folder, obj, work, every=1):
     """The frames of a BOP set that show `obj`, in colour and where there is any with depth."""
-    model, frames = teach(folder, obj, work), []
+    model, frames = unrendered(teach(folder, obj, work)), []
     same = pt.symmetries(json.loads((folder / "models/models_info.json").read_text())[str(obj)])
     for image, depth, camera, truths in read_frames(folder)[::every]:
         for given in [None] + [depth] * (depth is not None) if obj in truths else []:
@@ -168,7 +178,7 @@ def real_frames(folder, obj, work, every=1):
 
 def piled_frames(obj, folder, work):
     """A box around each part in some piles of real parts without colour, searched for `obj`."""
-    model, frames = teach(folder, obj, work), []
+    model, frames = unrendered(teach(folder, obj, work)), []
     for image, _, camera, truths in read_frames(folder)[:PILES_FITTED]:
 
         def right(poses, truths=truths[obj], camera=camera):

@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 from scipy.spatial.transform import Rotation
 from scipy.stats import chi2
+from torch.nn import functional
 
 import posetorch as pt
 from posetorch.datasets import parts, tabletop
@@ -122,6 +123,30 @@ def test_depth_out_of_line_leaves_the_pose_in_the_image_and_warns(scene):
         poses = copy.deepcopy(model).predict(images, depth.roll(12, dims=2))
     pixels = CAMERA.project(poses.matrix[:, :3, 3]) - CAMERA.project(truths[:, :3, 3])
     assert poses.found.sum() >= 5 and pixels[poses.found].norm(dim=1).max() < 3
+
+
+def streaked(images):
+    return functional.avg_pool2d(images / 255, (1, 7), 1, (0, 3), False, False)
+
+
+@pytest.mark.parametrize("spoil", [None, streaked], ids=["sharp", "streaked"])
+def test_on_a_plain_table_the_pixels_give_the_pose_under_any_blur(scene, spoil, device):
+    (model, truths, *_), mesh = scene, tabletop.repainted(scene[0].mesh, 1)
+    images, _ = shots(mesh, truths[:2], clutter=0, shadow=0, shine=0)
+    images = spoil(images) if spoil else images
+    poses = copy.deepcopy(model).to(device).predict(images).to("cpu")
+    assert_right(poses, truths[:2], 0.7, 0.004)
+
+
+def test_a_pin_gets_its_tilt_from_its_taper():
+    pin = lathe([(-55, 0), (-55, 6), (-43, 6), (-43, 3.5), (55, 3.5), (55, 0)], 0.9, 32)
+    model = pt.Localizer.from_mesh(pin, tabletop.CAMERA, distance=(380, 560), count=300)
+    turns = rotations.from_angles(*torch.tensor([[0.0, 0, 0], [-20, 8, 16], [25, 100, -140]]))
+    truths = perspective.transform(turns, torch.tensor([[10.0, -15, 450]] * 3))
+    poses = model.predict(shots(pin, truths, clutter=0, shadow=0, shine=0)[0])
+    cosines = (poses.matrix[:, :3, 0] * turns[..., 0]).sum(dim=1)
+    assert poses.found.all()
+    assert cosines.clamp_max(1).acos().rad2deg().max() < 4
 
 
 def test_a_saved_model_keeps_its_mesh_and_camera(scene, tmp_path):

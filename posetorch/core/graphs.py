@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from posetorch.core.constants import uploaded
+
 T = TypeVar("T")
 
 
@@ -27,10 +29,21 @@ def each_tensor(change: Callable[..., Tensor], tree: T, *others: T) -> T:
     return cast(T, getattr(tree, "_make", tuple)(fields))
 
 
-def fetched(tree: T) -> T:
-    """`tree` on the CPU, after one wait for the device. Its integers must be small."""
+def _listed(tree: Any) -> list[Tensor]:
     tensors: list[Tensor] = []
     each_tensor(lambda tensor: tensors.append(tensor) or tensor, tree)  # type: ignore[func-returns-value]
+    return tensors
+
+
+def rows_of(tree: T, rows: list[int]) -> T:
+    """Those `rows` of each tensor in a `tree`."""
+    index = uploaded(rows, _listed(tree)[0], torch.int64)
+    return each_tensor(lambda tensor: tensor[index], tree)
+
+
+def fetched(tree: T) -> T:
+    """`tree` on the CPU, after one wait for the device. Its integers must be small."""
+    tensors = _listed(tree)
     if tensors[0].is_cpu:
         return tree
     packed = torch.cat([tensor.flatten() for tensor in tensors]).cpu()

@@ -73,7 +73,8 @@ def _halved(planes: Tensor) -> Tensor:
 def _doubled(planes: Tensor) -> Tensor:
     """Pixel i at 2 i, and a cubic between: linear interpolation alone shifts fine detail."""
     for axis, reach in ((3, (1, 2, 0, 0)), (2, (0, 0, 1, 2))):
-        a, b, c, d = functional.pad(planes, reach, "replicate").unfold(axis, 4, 1).unbind(dim=-1)
+        wide = functional.pad(planes, reach, "replicate")
+        a, b, c, d = (wide.narrow(axis, start, planes.shape[axis]) for start in range(4))
         between = (b + c).mul_(9 / 16).sub_(a + d, alpha=1 / 16)
         planes = torch.stack([planes, between], dim=axis + 1).flatten(axis, axis + 1)
     return planes

@@ -62,7 +62,7 @@ def smoothed(d: Tensor) -> tuple[Tensor, Tensor]:
 def linear(images: Tensor, pixels: Tensor, size: Sequence[int]) -> Tensor:
     """`images` at `pixels` (N, 2, h, w) of a frame of `size` that they span."""
     gain = constants.like(images, *(2 / side for side in size[::-1]))[:, None, None]
-    grid = torch.addcmul(gain / 2 - 1, pixels, gain).movedim(1, -1)
+    grid = (pixels * gain).add_(gain / 2 - 1).movedim(1, -1)
     return functional.grid_sample(images, grid, "bilinear", "border", align_corners=False)
 
 

@@ -68,7 +68,7 @@ def meshed(
     # Among them is the leader itself again, from nearer: a blurred part has yet to settle.
     flips = torch.cat([shape.symmetries[:1], shape.flips])
     each = each_tensor(lambda field: field.repeat_interleave(len(flips), dim=1), leaders)
-    rotation, point = _flipped(leaders.rigid, flips)
+    rotation, point = flipped(leaders.rigid, flips)
     again = constants.like(point, *[1, *[0] * len(shape.flips)] * leaders.hypotheses.width) > 0
     start = Rigid(rotation, point.where(~again[:, None], point * tuning.nearer))
     second = fit(start, each.ranking > -torch.inf, each.measures)
@@ -91,7 +91,7 @@ def _rigid(pipeline: Pipeline, sight: Sight, hypotheses: Hypotheses) -> Rigid:
     return Rigid(*part.placement.rigid(part.charts.true(hypotheses) + corners, sight.camera))
 
 
-def _apparent(
+def apparent(
     pipeline: Pipeline, sight: Sight, rigid: Rigid, valid: Tensor
 ) -> tuple[Hypotheses, Tensor]:
     """Undo `_rigid`; and the true angles (n, k, 3)."""
@@ -109,11 +109,11 @@ def _spun(
     start = _each(leaders.rigid, leaders.rigid.rotation[:, :, None] @ spins[:, :3])
     valid = (leaders.ranking > -torch.inf).repeat_interleave(len(spins), dim=1)
     choosing = pipeline.part.tuning.spun.widened(leaders.hypotheses.width)
-    held = _apparent(pipeline, sight, start, valid)[0]
+    held = apparent(pipeline, sight, start, valid)[0]
     return pipeline.advance(choosing, limits, scene, None, None, held)
 
 
-def _flipped(pose: Rigid, flips: Tensor) -> Rigid:
+def flipped(pose: Rigid, flips: Tensor) -> Rigid:
     """(n, k x F) the poses with nearly the same outline.
 
     The part's reflection is undone by one along the line of sight, which no outline shows.
@@ -149,23 +149,38 @@ def _fitted(
     start = Rigid(start.rotation.nan_to_num(), start.point.nan_to_num(far, far, far))
     rounds = tuning.fitting.rounds[-schedule.rounds :]
     rigid, information, measures = fit_to_mesh(part.shape, sight, start, rounds, tuning.fitting)
-    hypotheses, angles = _apparent(pipeline, sight, rigid, valid)
-    untaught = part.charts.beyond(angles, pipeline.tilts) > tuning.confidence.tilt_slack
+    hypotheses, angles = apparent(pipeline, sight, rigid, valid)
+    untaught = _untaught(pipeline, angles)
     size = hypotheses.pose[..., 5] + pipeline.log_radius
-    unasked = untaught
-    if limits.rolls is not None:
-        unasked = unasked | (roll_excess(angles, limits.rolls) > tuning.ranking.roll_slack)
-    measures |= {"untaught": unasked.to(size), "size": size}
+    measures |= {"untaught": unasked(pipeline, limits, angles).to(size), "size": size}
     if scene is not None:
         hypotheses, seen = pipeline.measured(limits, scene, hypotheses)
         for name in _INHERITED if parents else ():
             seen[name] = (parents or seen)[name].where(untaught, seen[name])
         measures |= seen
     weights = tuning.confidence.outline if scene is None else tuning.confidence.mesh
-    odds = confidence.log_odds(pipeline.judges[-1], measures, weights)
-    odds = odds - tuning.confidence.untaught * unasked
-    measures["odds"] = odds = odds.masked_fill(~hypotheses.valid, -torch.inf)
-    ranking = (
-        odds - tuning.ranking.box_weight * measures["misfit"] if "misfit" in measures else odds
-    )
-    return Verdict(hypotheses, ranking, measures, information, rigid)
+    measures["odds"] = odds = confidence.log_odds(pipeline.judges[-1], measures, weights)
+    return judged(pipeline, Verdict(hypotheses, odds, measures, information, rigid))
+
+
+def _untaught(pipeline: Pipeline, angles: Tensor) -> Tensor:
+    part = pipeline.part
+    return part.charts.beyond(angles, pipeline.tilts) > part.tuning.confidence.tilt_slack
+
+
+def unasked(pipeline: Pipeline, limits: Limits, angles: Tensor) -> Tensor:
+    """(n, k) true for true `angles` (n, k, 3) beyond the tilts taught or the rolls searched."""
+    if limits.rolls is None:
+        return _untaught(pipeline, angles)
+    rolled = roll_excess(angles, limits.rolls) > pipeline.part.tuning.ranking.roll_slack
+    return _untaught(pipeline, angles) | rolled
+
+
+def judged(pipeline: Pipeline, verdict: Verdict) -> Verdict:
+    """The `verdict` with its ranking, from the `odds` that it would have at any angles."""
+    tuning, measures = pipeline.part.tuning, verdict.measures
+    odds = measures["odds"] - tuning.confidence.untaught * measures["untaught"]
+    ranking = odds = odds.masked_fill(~verdict.hypotheses.valid, -torch.inf)
+    if "misfit" in measures:
+        ranking = odds - tuning.ranking.box_weight * measures["misfit"]
+    return verdict._replace(ranking=ranking, measures=measures | {"odds": odds})

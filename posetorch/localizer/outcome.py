@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,9 +15,13 @@ from posetorch.geometry.camera import Camera
 from posetorch.geometry.poses import Poses, Reason
 from posetorch.localizer.hypotheses import Hypotheses
 from posetorch.localizer.model.charts import MARGIN
+from posetorch.localizer.model.shape import DRAWN_FACES, Shape
+from posetorch.localizer.model.surface import simplified
 from posetorch.localizer.pipeline import Limits, Pipeline, Verdict
 from posetorch.localizer.rank import confidence
 from posetorch.localizer.refine.sight import Rigid
+from posetorch.localizer.teaching import is_plain
+from posetorch.render.mesh import Mesh
 
 _HELD = 1e-3  # Degrees, or log scale: a pose this near to a limit was stopped by it.
 _NEAR_LIMIT = 0.05  # Log scale: a mesh that fits badly this near to the limit may lie beyond.
@@ -39,6 +44,19 @@ class Outcome:
         poles, pivot, self.grid, self.geometry = fetched(held)
         self.charts = replace(charts, poles=poles)
         self.placement = replace(part.placement, pivot=pivot)
+
+    @property
+    def shape(self) -> Shape:
+        """That of a part with a mesh."""
+        assert self.pipeline.part.shape is not None
+        return self.pipeline.part.shape
+
+    @cached_property
+    def mesh(self) -> Mesh:
+        """The part as it is rendered: about its pivot, upright, and `painted` if colours vary."""
+        back = self.shape.to_mesh.cpu().float().inverse()
+        mesh = simplified(self.shape.mesh, DRAWN_FACES).moved(back[:3, 3], back[:3, :3])
+        return mesh.replace(painted=not is_plain(mesh))
 
     def rivals(self, verdict: Verdict) -> Tensor | None:
         """(n, k, k) true for poses at one place that lie apart, whatever the symmetries."""

@@ -248,7 +248,7 @@ class Pipeline:
             self.likelihoods[stage.level], scene, hypotheses, (low, high), free, stage
         )
 
-    def _valid(self, limits: Limits, hypotheses: Hypotheses) -> Tensor:
+    def valid(self, limits: Limits, hypotheses: Hypotheses) -> Tensor:
         """(n, k) false for those that only fill the shape, or whose roll was not asked for."""
         if limits.rolls is None:
             return hypotheses.valid
@@ -278,7 +278,7 @@ class Pipeline:
             )
         else:
             ranking = likelihood.log_likelihood(match) if cost is None else -cost
-        return Ranked(hypotheses, _masked(ranking, self._valid(limits, hypotheses)))
+        return Ranked(hypotheses, _masked(ranking, self.valid(limits, hypotheses)))
 
     def _verdict(
         self, stage: Stage, limits: Limits, scene: Scene, hypotheses: Hypotheses
@@ -290,7 +290,7 @@ class Pipeline:
         short = constants.like(tried, *likelihood.steps(likelihood.tuning.settled))
         settled = ((onward - tried).abs_() < short).all(dim=2)
         hypotheses = hypotheses.at(onward.where(settled[..., None], tried))
-        evidence, valid = judge(match), self._valid(limits, hypotheses)
+        evidence, valid = judge(match), self.valid(limits, hypotheses)
         if likelihood.robust:
             ranking = confidence.ranking_score(judge, match, evidence, hypotheses, scene)
         else:
@@ -313,7 +313,7 @@ class Pipeline:
             shown = constants.like(within, *((not plane.sensed,) for plane in judge.planes)) > 0
             match = match._replace(around=match.around._replace(seen=match.around.seen & shown))
         measures = confidence.measures(judge, match, judge(match), scene)
-        return hypotheses._replace(valid=self._valid(limits, hypotheses)), measures
+        return hypotheses._replace(valid=self.valid(limits, hypotheses)), measures
 
 
 def _masked(ranking: Tensor, valid: Tensor) -> Tensor:

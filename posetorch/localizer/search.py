@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from posetorch.core.constants import uploaded
-from posetorch.core.graphs import Graphs, each_tensor, fetched
+from posetorch.core.graphs import Graphs, each_tensor, fetched, rows_of
 from posetorch.data.frames import Frames, to_float
 from posetorch.features.channels import measured
 from posetorch.geometry.camera import Camera
-from posetorch.localizer import instances, metric, sizes, windows
+from posetorch.localizer import instances, metric, rendering, sizes, windows
 from posetorch.localizer.alignment import aligned
 from posetorch.localizer.features.pyramid import Memo
 from posetorch.localizer.hypotheses import Hypotheses
@@ -245,8 +245,7 @@ class Search:
             return work(*given)
         # Repeating a row up to a power of 2 leaves few shapes to compile.
         padded = min(count, 2 ** math.ceil(math.log2(len(rows)))) if self.graphs else len(rows)
-        index = uploaded(rows + rows[:1] * (padded - len(rows)), self.pipeline.like, torch.int64)
-        verdict = work(*each_tensor(lambda tensor: tensor[index], given))
+        verdict = work(*rows_of(given, rows + rows[:1] * (padded - len(rows))))
         return each_tensor(lambda tensor: tensor[: len(rows)], verdict)
 
     def _budgeted(self, schedule: Schedule) -> Schedule:
@@ -271,7 +270,10 @@ class Search:
             held = verdict.hypotheses
         given = (pipeline, schedule, self.limits, batch.scene, sight, held)
         verdict = self._call(metric.meshed, *given)
-        return verdict if self.guide is None else self.guide.refitted(self, batch, verdict)
+        if sight.depth is not None or schedule.rounds:  # Depth tells more, and a tracker hurries.
+            return verdict
+        verdict = verdict if self.guide is None else self.guide.refitted(self, batch, verdict)
+        return rendering.compared(self.outcome, self.limits, sight, verdict, schedule.leaders > 0)
 
     def attempt(
         self,

@@ -96,6 +96,42 @@ class Fitting(Record, kind="tuning.fitting"):
 
 
 @dataclass(frozen=True)
+class Synthesis(Record, kind="tuning.synthesis"):
+    """Of rendering the mesh and comparing pixels. Lengths are in the crop's pixels."""
+
+    hopeful: float = -2.0  # The log odds from which a place is rendered.
+    behind: float = 2.5  # Its poses within these log odds of the best take part,
+    starts: int = 3  # at most this many,
+    distinct: float = 6.0  # if they are this many degrees apart.
+    radius: float = 48.0  # A larger part's crop is shrunk.
+    margin: float = 10.0  # Beyond the part: its blur, and some backdrop.
+    reach: float = 3.0  # The sigma over which the backdrop is smooth.
+    noise: float = 0.02  # A backdrop that strays less than this, as a share of white, is plain.
+    smoothing: float = 0.8  # The sigma that hides the sampling of both pictures.
+    sharp: float = 0.2  # The variance of a good lens's blur, which the fit starts from;
+    blurs: tuple[float, float] = (0.3, 12.0)  # and the least and the greatest.
+    samples: tuple[int, int] = (4, 3)  # Along a pixel's side, for a picture and for its slopes;
+    rough_samples: tuple[int, int] = (2, 2)  # and until some pose has explained the pixels.
+    nudge: float = 5.0  # Degrees of a finite difference: far over the samples' noise.
+    tilting: float = 10.0  # The deviation of one step's tilt, in degrees.
+    damping: float = 1e-6  # A share of the curvature's diagonal.
+    tail: float = 4.0  # The squared deviations from which a pixel is doubted.
+    steps: int = 8  # At most; they end once no pose leaves under
+    settled: float = 0.95  # this share of what it left before.
+    # A rendering counts if it leaves less than this share of the contrast unexplained. Beyond
+    # that, real frames gain nothing by it.
+    explained: float = 0.02
+    least: float = 3e-4  # The share that the samples' noise alone may leave.
+    rivals: float = 2.0  # A pose that will leave this many times the best one's share is dropped.
+    # At first it may leave this much more, or this many times the best;
+    hope: tuple[float, float] = (0.2, 60.0)
+    fading: float = 1 / 3  # and after each step, this share of that.
+    rivalry: float = 6.0  # The log odds against a pose for each factor e that it leaves more.
+    outlying: float = 1.5  # Those against a place for a unit of `Fit.outlying`,
+    harmless: float = 0.003  # which is drawn towards 0 as if this share more were left everywhere.
+
+
+@dataclass(frozen=True)
 class Ranking(Record, kind="tuning.ranking"):
     """Of the evidence for a hypothesis, and the score that it gives."""
 
@@ -166,7 +202,7 @@ class Confidence(Record, kind="tuning.confidence"):
     past_views: float = 0.7  # Those against a partial fit beyond the outermost view.
     at_limit: float = 0.25  # The share of poses held at a limit of the search that are right.
     tilt_slack: float = 5.0  # Degrees that the mesh may take a pose beyond the tilts taught.
-    # Degrees beyond `rolls` that it may follow the part, so that no worse pose within them is found.
+    # Degrees beyond `rolls` that it may follow the part, lest a worse pose within them be found.
     roll_leeway: float = 20.0
     disagreeing: float = 0.35  # From this share of depth that is not the part's, it is the cause.
     sure: float = 0.9  # A frame with this score is searched no further.
@@ -334,6 +370,7 @@ class Tuning(Record, kind="tuning"):
     proposing: Proposing = field(default_factory=Proposing)
     refining: Refining = field(default_factory=Refining)
     fitting: Fitting = field(default_factory=Fitting)
+    synthesis: Synthesis = field(default_factory=Synthesis)
     ranking: Ranking = field(default_factory=Ranking)
     confidence: Confidence = field(default_factory=Confidence)
     quick: Schedule = Schedule(_QUICK, places=16)

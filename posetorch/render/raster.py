@@ -4,6 +4,8 @@ Every quantity is a flat tensor of its own, since torch is several times faster 
 than on a short last axis.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -118,6 +120,24 @@ def rasterize(
     triangle, row, column, near, *weights = _take(visible, triangle, row, column, near, *weights)
     hits = torch.stack([near, *(interpolated(value, triangle, weights) for value in values[1:])])
     return row.long(), column.long(), hits.T
+
+
+def pixel_means(
+    row: Tensor, column: Tensor, values: Sequence[Tensor], shape: tuple[int, int, int], samples: int
+) -> Tensor:
+    """(N, A, H, W) for a `shape` (N, H, W): each pixel's mean of A `values` (M,), 0 off the mesh.
+
+    `row` and `column` are as `rasterize` gave them, with `samples` along each pixel's side.
+    """
+    count, height, width = shape
+    # Small tables of where each fine row and column lies: division is slow on integers.
+    rows, columns = (torch.arange(n * samples, device=row.device) for n in (count * height, width))
+    pixel = (rows // samples * width).index_select(0, row)
+    pixel += (columns // samples).index_select(0, column)
+    sums = values[0].new_zeros(len(values), count * height * width)
+    for plane, part in zip(sums, values, strict=True):
+        plane.scatter_add_(0, pixel, part)
+    return sums.div_(samples**2).unflatten(1, shape).transpose(0, 1)
 
 
 def _nearest(sample: Tensor, near: Tensor, count: int) -> Tensor:

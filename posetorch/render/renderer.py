@@ -15,7 +15,7 @@ from posetorch.data.frames import to_bytes, to_float
 from posetorch.geometry.camera import Camera
 from posetorch.geometry.poses import as_tensor
 from posetorch.render.mesh import Mesh
-from posetorch.render.raster import rasterize
+from posetorch.render.raster import pixel_means, rasterize
 
 
 @dataclass
@@ -174,14 +174,8 @@ def _draw(
     if texture is not None:
         per_mm = scale * torch.ones_like(z[0]) if camera is None else camera.focal / z.mean(dim=0)
         color = _textured(mesh, color, row // fine[0], samples * per_mm)
-    # Small tables of where each fine row and column lies: division is slow on integers.
-    rows, columns = (torch.arange(n, device=z.device) for n in (z.shape[1] * fine[0], fine[1]))
-    pixel = (rows // samples * width).index_select(0, row)
-    pixel += (columns // samples).index_select(0, column)
-    sums = z.new_zeros(5, z.shape[1] * height * width)
-    for plane, part in zip(sums, (*color, depth, torch.ones_like(depth)), strict=True):
-        plane.scatter_add_(0, pixel, part)
-    return sums.div_(samples**2).unflatten(1, (-1, height, width)).transpose(0, 1)
+    planes = (*color, depth, torch.ones_like(depth))
+    return pixel_means(row, column, planes, (z.shape[1], *size), samples)
 
 
 def _textured(mesh: Mesh, values: Tensor, view: Tensor, per_mm: Tensor) -> Tensor:

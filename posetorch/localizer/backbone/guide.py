@@ -79,13 +79,12 @@ class Guide:
         return search.attempt(self._bank.tuning.schedule, batch, [window])
 
     def refitted(self, search: Search, batch: Batch, verdict: Verdict) -> Verdict:
-        """A `verdict` of the mesh, with each pose fitted once more.
+        """A `verdict` of the mesh without depth, with each pose fitted once more.
 
         Its measures stay, and so does a pose that would lose much by that.
         """
         tuning, (pose, *_) = self._bank.tuning, verdict.hypotheses
-        if batch.sight is None or batch.sight.depth is not None:
-            return verdict
+        assert batch.sight is not None
         larger = verdict.hypotheses.at(pose + constants.like(pose, 0, 0, 0, 0, 0, tuning.enlarged))
         alone = replace(tuning.schedule, leaders=0)
         again = metric.meshed(
