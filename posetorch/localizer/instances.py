@@ -66,7 +66,7 @@ class Instances:
         size: The frame's height and width.
         overlap: A candidate is another's duplicate if this share of it is explained.
         counts: The most instances of each part, or None for no limit.
-        skipped: (h, w) at any resolution, 1 where no new instance is looked for.
+        skipped: (h, w) 1 for the blocks where no new instance is looked for.
     """
 
     size: tuple[int, int]
@@ -114,13 +114,14 @@ class Instances:
             mask[candidate.blocks] += candidate.score >= least
         return mask.view(self._shape).clamp_max_(1)
 
+    def skip(self, mask: Tensor | None) -> None:
+        """Look for no new instance where a `mask` (h, w) of the frame, at any resolution, is 1."""
+        self.skipped = None if mask is None else filters.resize(mask[None, None], self._shape)[0, 0]
+
     def closed(self, least: float) -> Tensor:
         """(h, w) 1 for the blocks that are `claimed` or `skipped`."""
-        if self.skipped is None:
-            return self.claimed(least)
-        return self.claimed(least).maximum(
-            filters.resize(self.skipped[None, None], self._shape)[0, 0]
-        )
+        claimed = self.claimed(least)
+        return claimed if self.skipped is None else claimed.maximum(self.skipped)
 
     def best_guesses(self, part: int) -> list[Candidate]:
         """All the instances of a `part`, and up to its count those that others explain."""

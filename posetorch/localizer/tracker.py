@@ -190,7 +190,7 @@ class Tracker:
         """Search the frame, and give each new instance the nearest track that is free."""
         before = len(self._instances(frame))
         lenses = [search.camera for search in searches]
-        frame.skipped = self._watch.still(frames, frame)
+        frame.skip(self._watch.still(frames, frame))
         detection.search_all(self._models, frames, lenses, [frame], detection.EVEN)
         held = self._held(frame)
         new = [c for c in self._instances(frame) if c not in held.values()]
