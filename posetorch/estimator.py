@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from posetorch.core import records
 from posetorch.core.cores import share_cores
 from posetorch.core.errors import InputError, number, whole
+from posetorch.core.graphs import Graphs
 from posetorch.core.precision import full_precision
 from posetorch.data.frames import Frames, parse_boxes
 from posetorch.data.views import Views
@@ -36,6 +37,7 @@ class Estimator(nn.Module, records.Record):
     batch_pixels = {"cpu": 2**22, "cuda": 2**26}  # noqa: RUF012
     _anchor: Tensor
     _state: Any
+    _graphs: Graphs | None = None
 
     def __init__(self, *, min_score: float = 0.5, seed: int = 0) -> None:
         super().__init__()
@@ -71,7 +73,7 @@ class Estimator(nn.Module, records.Record):
         raise NotImplementedError
 
     def estimate(self, frames: Frames) -> Poses:
-        """The best guess and its `score` for each frame."""
+        """The best guess and its `score` for each frame, on the device or the host."""
         raise NotImplementedError
 
     @property
@@ -119,6 +121,16 @@ class Estimator(nn.Module, records.Record):
     def _forget(self) -> None:
         """Drop what was derived from the buffers, which have changed."""
         self._state = None
+        if self._graphs is not None:
+            self.compile(**self._graphs.options)
+
+    def compile(self, **options: Any) -> None:
+        """Run each stage of a prediction as one compiled graph, and on CUDA as a CUDA graph.
+
+        The first call with each new shape of input compiles, which may take minutes. `options`
+        go to `torch.compile`; `backend="cudagraphs"` skips the compiling.
+        """
+        self._graphs = Graphs(options)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if (dtype := fn(self._anchor).dtype) not in (torch.float32, torch.float64):
@@ -207,7 +219,7 @@ class Estimator(nn.Module, records.Record):
                 estimate(f) if parsed is None else estimate(f, boxes=parsed[list(f.rows)])
                 for f in self.batches(views, "predicting")
             ]
-        return Poses.cat(parts).judged(self.min_score)
+        return Poses.cat(parts).judged(self.min_score).to(self.device)
 
     def collect_instances(self, views: Views, find: Callable[[Frames], Iterable[Poses]]) -> Poses:
         """`find` each frame's poses, and keep the rows that are found, best first."""

@@ -11,11 +11,13 @@ import posetorch as pt
 from posetorch.datasets import parts, scenes, tabletop
 from posetorch.datasets.varied import VariedPart
 
+real_devices = pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])
+
 
 def assert_near(got, want, within=0.05):
     errors = pt.evaluate(got, want)
     assert errors["found_percent"] == 100
-    assert max(errors["translation_max"], errors["rotation_max"]) < within
+    assert max(errors.get("translation_max", 0), errors["rotation_max"]) < within
 
 
 @pytest.fixture(scope="module")
@@ -74,25 +76,38 @@ def test_a_compiled_model_follows_a_new_fit_and_survives_a_copy(part, localizer)
     assert_near(model.predict(view), localizer("b").predict(view), 1e-3)
 
 
-@pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])
+@real_devices
 def test_compiled_kernels_give_the_eager_poses(part, localizer, device):
     model, test = copy.deepcopy(localizer("a")).to(device), part("a").split("test")
     model.compile()
-    results = [model.predict(test[row]) for row in range(4)]  # A CUDA graph replays by the third.
-    assert_near(pt.Poses.cat(results), localizer("a").predict(test[:4]), 0.01)
+    results = [model.predict(test[row]) for row in range(4)]
+    assert_near(pt.Poses.cat(results).to("cpu"), localizer("a").predict(test[:4]), 0.01)
 
 
-@pytest.mark.parametrize("make", [pt.Localizer, pt.Bilinear])
-def test_autocast_and_low_matmul_precision_change_nothing(make, part, turntable):
-    views = part("a") if make is pt.Localizer else turntable
-    train, test = views.split("train"), views.split("test")[:4]
-    want = make().fit(train).predict(test)
+@real_devices
+def test_a_compiled_bilinear_gives_the_eager_poses(bilinear, off_grid, device):
+    model = copy.deepcopy(bilinear).to(device)
+    model.compile(mode="reduce-overhead")
     torch.set_float32_matmul_precision("medium")
     try:
-        with torch.autocast("cpu", dtype=torch.bfloat16):
-            got = make().fit(train).predict(test)
+        results = [model.predict(off_grid[start : start + 8]) for start in (0, 8, 16)]
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert_near(pt.Poses.cat(results).to("cpu"), bilinear.predict(off_grid[:24]), 0.01)
+
+
+@real_devices
+@pytest.mark.parametrize("make", [pt.Localizer, pt.Bilinear])
+def test_autocast_and_low_matmul_precision_change_nothing(make, part, turntable, device):
+    views = part("a") if make is pt.Localizer else turntable
+    train, test = views.split("train"), views.split("test")[:4]
+    want = make().to(device).fit(train).predict(test)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast(device, dtype=torch.bfloat16):
+            got = make().to(device).fit(train).predict(test)
             rotation = got.rotation
-            assert torch.is_autocast_enabled("cpu")
+            assert torch.is_autocast_enabled(device)
         assert torch.get_float32_matmul_precision() == "medium"
     finally:
         torch.set_float32_matmul_precision("highest")

@@ -129,7 +129,7 @@ def test_only_what_changed_is_searched_again_but_not_for_ever():
     before, after = (next(pt.Views(image).batches()) for image in (before, after))
     watch.searched(before, nothing, False)
     assert watch.still(before, nothing) is None
-    nothing.skipped = watch.still(after, nothing)
+    nothing.skip(watch.still(after, nothing))
     closed = nothing.closed(0.5)  # In blocks of 2 pixels.
     assert not closed[20:30, 100:115].any() and closed.mean() > 0.9
     assert [watch.still(after, nothing) is None for _ in range(3)] == [False, False, True]

@@ -109,7 +109,7 @@ class CropEstimator(Estimator):
     """
 
     # A crop costs so little that a small batch's time is mostly overhead.
-    batch_pixels = {"cpu": 2**24, "cuda": 2**26}  # noqa: RUF012
+    batch_pixels = {"cpu": 2**24, "cuda": 2**28}  # noqa: RUF012
 
     def __init__(
         self,
@@ -143,11 +143,16 @@ class CropEstimator(Estimator):
         """
         raise NotImplementedError
 
-    def locate(self, head: Head, z: Tensor) -> Poses:
-        """The poses and scores of the observations z (n, K)."""
+    def locate(self, head: Head, z: Tensor) -> dict[str, Tensor]:
+        """The pose columns and scores of the observations z (n, K)."""
         nodes, steps, residuals, overshoot = head.lattice.fit_directly(z)
         score = head.score(z, nodes, residuals, overshoot)
-        return Poses(**head.lattice.columns(nodes, steps), score=score)
+        return head.lattice.columns(nodes, steps) | {"score": score}
+
+    @property
+    def traceable(self) -> bool:
+        """Whether `locate` never waits for the device."""
+        return True
 
     def _factor_names(self, poses: Poses) -> Sequence[str]:
         if self.factors is not None:
@@ -226,14 +231,23 @@ class CropEstimator(Estimator):
         blank = head.encode(_blank(next(views.batches(range(1), device=self.device))))
         return replace(head, nulls=torch.cat([z.mean(dim=0, keepdim=True), blank]))
 
-    def head_for(self, frames: Frames) -> Head:
-        """The head that suits what the frames have."""
-        return self.state[-1 if frames.depth is None else 0]
+    def head_for(self, depth: Tensor | None) -> Head:
+        """The head that suits frames with that `depth`."""
+        return self.state[-1 if depth is None else 0]
+
+    def _columns(self, images: Tensor, depth: Tensor | None) -> dict[str, Tensor]:
+        head, crops = self.head_for(depth), Frames(images, depth, None, range(len(images)), "")
+        return self.locate(head, head.encode(crops))
 
     def estimate(self, frames: Frames, boxes: Tensor | None = None) -> Poses:
-        head = self.head_for(frames)
+        head = self.head_for(frames.depth)
         crops = frames if boxes is None else cut(frames, boxes, head.thumbnails)
-        poses = self.locate(head, head.encode(crops))
+        head.thumbnails.check(crops)
+        graphs, given = self._graphs, (crops.images, crops.depth)
+        if graphs is None or not self.traceable:
+            poses = Poses(**self._columns(*given))
+        else:
+            poses = Poses(**graphs(self._columns, *given))
         for axis, name in enumerate("xy"):  # Back into the caller's pixels.
             if (value := getattr(poses, name)) is not None:
                 whole_frame = (0, frames.size[1 - axis])

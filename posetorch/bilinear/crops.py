@@ -38,10 +38,14 @@ class Thumbnails(Record, kind="bilinear.thumbnails"):
                 f" training views, {columns} x {rows}; crop it, or pass boxes="
             )
 
-    def __call__(self, frames: Frames, dtype: torch.dtype) -> list[Tensor]:
-        """Each channel's thumbnails, (n, c, size, size)."""
+    def check(self, frames: Frames) -> None:
+        """Raise unless `frames` have the training views' shape and channels."""
         self.check_shape(*frames.size, frames.source)
         check_frames(frames, self.channels)
+
+    def __call__(self, frames: Frames, dtype: torch.dtype) -> list[Tensor]:
+        """Each channel's thumbnails, (n, c, size, size)."""
+        self.check(frames)
         side = self.size * (1 if all(c.linear for c in self.channels) else 2)
         images = shrink(frames.images, (side, side), dtype)
         if self.normalize:

@@ -12,7 +12,6 @@ from posetorch.bilinear.base import CropEstimator, Fit, Head, Plan
 from posetorch.bilinear.lattice import Lattice
 from posetorch.core.errors import InputError, choice, positive, whole
 from posetorch.data.views import Views
-from posetorch.geometry.poses import Poses
 
 PAPER_BETA = 2.0
 _IDENTIFIED_RANKS = (6, 8)  # Algorithm II is unstable with many more.
@@ -127,9 +126,12 @@ class Bilinear(CropEstimator, kind="bilinear"):
         expected = training.local_misfits(plan.spans, [samples], values, misfits)
         return Fit(lattice, mean, whiten, expected + truncation)
 
-    def locate(self, head: Head, z: Tensor) -> Poses:
+    def locate(self, head: Head, z: Tensor) -> dict[str, Tensor]:
         if self.beta is None:
             return super().locate(head, z)
         nodes, _, residuals = head.lattice.identify(z, self.beta)
-        score = head.score(z, nodes, residuals)
-        return Poses(**head.lattice.columns(nodes, None), score=score)
+        return head.lattice.columns(nodes, None) | {"score": head.score(z, nodes, residuals)}
+
+    @property
+    def traceable(self) -> bool:
+        return self.beta is None

@@ -1,5 +1,6 @@
 """Small tensors that are made, and copied to their device, only once."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
@@ -7,12 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_alive = weakref.WeakValueDictionary[int, Tensor]()
+
 
 @lru_cache(maxsize=2048)
 def _held(make: Callable[..., Tensor], arguments: Any, device: Any, dtype: Any) -> Tensor:
     with torch.inference_mode(False):  # So that gradients can pass through it.
         made = make(*arguments)
-        return made.to(device, dtype if made.is_floating_point() else None, non_blocking=True)
+        made = made.to(device, dtype if made.is_floating_point() else None, non_blocking=True)
+    _alive[id(made)] = made
+    return made
+
+
+def alive() -> list[Tensor]:
+    """Every `constant` in memory, for one who must keep them there."""
+    return list(_alive.values())
 
 
 def constant(like: Tensor, make: Callable[..., Tensor], *arguments: Any) -> Tensor:

@@ -12,7 +12,7 @@ from torch.nn import functional
 from posetorch.bilinear.symmetric import PAPER_BETA
 from posetorch.core import constants
 from posetorch.core.errors import InputError
-from posetorch.core.graphs import each_tensor
+from posetorch.core.trees import each_tensor
 from posetorch.data.frames import Frames, to_float
 from posetorch.features import filters
 from posetorch.features.channels import Gray

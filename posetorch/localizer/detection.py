@@ -182,8 +182,10 @@ def _rounds(
         before = [len(found[window.frame].of(part, least)) for window in some]
         claimed = torch.stack([_claimed(found[window.frame], window, least) for window in some])
         claimed = claimed.to(pipeline.like.dtype).to(pipeline.like.device, non_blocking=True)
-        left = batch._replace(contrasts=pipeline.correlator.without(batch.contrasts, claimed))
-        finding = search.attempt(schedule.widened(times), left, some, rows)
+        left = search.replayed(pipeline.correlator.without, batch.contrasts, claimed)
+        finding = search.attempt(
+            schedule.widened(times), batch._replace(contrasts=left), some, rows
+        )
         take_in(search, finding, found, part, kept)
         now = [len(found[window.frame].of(part, least)) for window in some]
         rows = [row for row in rows if before[row] < now[row] != found[0].counts[part]]

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from posetorch.core import records
 from posetorch.core.errors import InputError, choice, interval, number, positive, whole
-from posetorch.core.graphs import Graphs
 from posetorch.data.frames import Frames
 from posetorch.data.views import Views
 from posetorch.estimator import Estimator, Features
@@ -124,7 +123,6 @@ class Localizer(Estimator, kind="localizer"):
         self.refine = choice("refine", refine, ("lm", "simplex"))
         self.starts = None if starts is None else whole("starts", starts, 1, 1024)
         self.backbone = backbone_name(backbone)
-        self._graphs: Graphs | None = None
         self._alignment = checks.AlignmentWatch()
         if taps is not None:
             check_wavelet(self.cell or _WAVELET_CELL, taps)
@@ -373,19 +371,9 @@ class Localizer(Estimator, kind="localizer"):
             return self.scales or (1.0, 1.0)
         return sizes.scale_range(self.state, camera, frames.size, frames.depth is not None)
 
-    def compile(self, **options: Any) -> None:
-        """Run each schedule as one compiled graph, and on CUDA as a CUDA graph.
-
-        The first call with each new shape of input compiles, which takes minutes on a
-        small CPU. `options` go to `torch.compile`. The paper's grid and simplex stay eager.
-        """
-        self._graphs = Graphs(options)
-
     def _forget(self) -> None:
         super()._forget()
         self._outcomes: dict[Any, Outcome] = {}
-        if graphs := getattr(self, "_graphs", None):
-            self.compile(**graphs.options)
 
     def _outcome(self, frames: Frames) -> Outcome:
         """The components that suit what the `frames` have."""
@@ -429,7 +417,8 @@ class Localizer(Estimator, kind="localizer"):
                 raise InputError(f"boxes: one lies wholly outside its image, {frames.source}")
         verdict = winners(search.findings(boxes), lambda window: window.frame)
         self._alignment.note(verdict.measures, self.min_score, self.state.tuning.confidence)
-        return self.reported(search.outcome.poses(verdict, camera), camera)
+        poses = search.outcome.poses(verdict, camera)
+        return poses if self.scales or camera else poses.replace(scale=None)
 
     def blank(self, camera: Camera | None, count: int) -> Poses:
         """On the host, `count` rows without a pose, in the columns of this model's results."""
@@ -443,10 +432,6 @@ class Localizer(Estimator, kind="localizer"):
         }
         score = torch.zeros(count, dtype=self.dtype)
         return Poses(**columns, score=score, reason=[Reason.NO_START] * count)
-
-    def reported(self, poses: Poses, camera: Camera | None) -> Poses:
-        """The host's `poses` as the caller gets them."""
-        return (poses if self.scales or camera else poses.replace(scale=None)).to(self.device)
 
     def predict(
         self,

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from posetorch.core import constants
-from posetorch.core.graphs import each_tensor
+from posetorch.core.trees import each_tensor
 from posetorch.localizer import ranging
 from posetorch.localizer.hypotheses import Hypotheses, side_by_side
 from posetorch.localizer.model.charts import roll_excess

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from posetorch.core.graphs import fetched
+from posetorch.core.trees import fetched
 from posetorch.geometry import perspective, rotations, symmetry
 from posetorch.geometry.camera import Camera
 from posetorch.geometry.poses import Poses, Reason

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from posetorch.core import constants
-from posetorch.core.graphs import each_tensor
+from posetorch.core.trees import each_tensor
 from posetorch.data.frames import to_float
 from posetorch.features.pyramid import Atlas
 from posetorch.localizer.features.pyramid import Memo, Pyramid, build_pyramid

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from posetorch.core.constants import uploaded
-from posetorch.core.graphs import each_tensor, fetched, rows_of
+from posetorch.core.trees import each_tensor, fetched, rows_of
 from posetorch.geometry import rotations, symmetry
 from posetorch.localizer import metric
 from posetorch.localizer.outcome import Outcome

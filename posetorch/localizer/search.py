@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from posetorch.core.constants import uploaded
-from posetorch.core.graphs import Graphs, each_tensor, fetched, rows_of
+from posetorch.core.graphs import Graphs
+from posetorch.core.trees import each_tensor, fetched, rows_of
 from posetorch.data.frames import Frames, to_float
 from posetorch.features.channels import measured
 from posetorch.geometry.camera import Camera
@@ -171,6 +172,10 @@ class Search:
             return function(*arguments)
         return self.graphs(function, *arguments)
 
+    def replayed(self, function: Callable[..., T], *arguments: Any) -> T:
+        """`function(*arguments)`, which waits for nothing, and is not worth compiling."""
+        return self.graphs.replays(function, *arguments) if self.graphs else function(*arguments)
+
     def windows(
         self, rows: Sequence[int], scales: tuple[float, ...], boxes: Tensor | None = None
     ) -> Iterator[list[Window]]:
@@ -209,8 +214,9 @@ class Search:
 
     def _starts(self, some: list[Window]) -> Hypotheses:
         """(n, 1) the poses that `some` windows are around, in their own pixels."""
-        poses = uploaded([window.start for window in some], self.pipeline.like)
-        return self.pipeline.part.hypotheses((poses - _shifts(some, poses))[:, None])
+        poses = torch.tensor([window.start for window in some], dtype=self.pipeline.like.dtype)
+        poses = (poses - _shifts(some, poses)).to(self.pipeline.like.device, non_blocking=True)
+        return self.replayed(self.pipeline.part.hypotheses, poses[:, None])
 
     def observe(self, some: list[Window]) -> Batch:
         """Cut `some` windows out, and compute their features."""
@@ -233,7 +239,8 @@ class Search:
             away = (places(pyramid)[:, :2] - scene.middles()[:, None]).abs().amax(dim=2)
             allowed = away <= form.reach
         elif sight is not None and sight.depth is not None and contrasts is not None:
-            allowed = sizes.allowed_by_depth(pipeline.part, sight.camera, pyramid, sight.depth)
+            ranges = (pipeline.part, sight.camera, pyramid, sight.depth)
+            allowed = self.replayed(sizes.allowed_by_depth, *ranges)
         return Batch(scene, contrasts, allowed, None, sight)
 
     def _on_rows(
@@ -263,7 +270,9 @@ class Search:
         pipeline, sight = self.pipeline, batch.sight
         if sight is None or not self.meshed:
             verdict = verdict or self._run(schedule, batch)
-            return verdict if sight is None else metric.ranged(pipeline, sight, verdict)
+            return (
+                verdict if sight is None else self.replayed(metric.ranged, pipeline, sight, verdict)
+            )
         if verdict is None:
             held = self._call(pipeline.advance, self._budgeted(schedule), self.limits, *batch[:4])
         else:
@@ -291,7 +300,9 @@ class Search:
         return self._finding(some if rows is None else [some[row] for row in rows], verdict)
 
     def _finding(self, some: list[Window], verdict: Verdict) -> Finding:
-        alphas = instances.alphas(self.pipeline.part, verdict.hypotheses) if self.covering else None
+        alphas = None
+        if self.covering:
+            alphas = self.replayed(instances.alphas, self.pipeline.part, verdict.hypotheses)
         verdict, alphas = fetched((verdict, alphas))
         if any(any(window.corner) for window in some):
             pose = verdict.hypotheses.pose
@@ -315,7 +326,9 @@ class Search:
             return [self.attempt(tuning.meshed_boxed if self.meshed else tuning.boxed, batch, some)]
         quick = tuning.quick if self.pipeline.part.extractor.senses else tuning.quick_flat
         verdict = self._run(quick, batch)
-        longer = self._longer(verdict, len(batch.scene.pyramid.scales) > 1)
+        longer = self._longer(seen := fetched(verdict), len(batch.scene.pyramid.scales) > 1)
+        if batch.sight is None and not self.covering and not any(longer):
+            return [self._finding(some, seen)]
         for schedule in (
             (tuning.close,) if self.meshed else (tuning.close, tuning.thorough, tuning.scaled)
         ):
@@ -332,9 +345,9 @@ class Search:
         return found
 
     def _longer(self, verdict: Verdict, scaled: bool) -> list[Schedule | None]:
-        """The schedule that a quick `verdict` leaves to do on each window."""
+        """The schedule that the host's quick `verdict` leaves to do on each window."""
         tuning, judge = self.pipeline.part.tuning, self.pipeline.judges[-1]
-        measures, ranking = fetched((verdict.measures, verdict.ranking))
+        measures, ranking = verdict.measures, verdict.ranking
         agreement, (least, calm) = confidence.agreement(judge, measures), tuning.ranking.plain
         ring = measures.get("ring", agreement + math.inf)
         directed = any(plane.spin for plane in judge.planes)  # Colours fit false tilts too.

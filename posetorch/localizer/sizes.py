@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from posetorch.core import constants
 from posetorch.features import filters
 from posetorch.features.channels import measured
 from posetorch.geometry.camera import Camera
@@ -67,13 +68,14 @@ def with_depth_for(
 ) -> tuple[float, ...]:
     """The `scales` at whose distance `depth` (n, H, W) has something; if none has, all."""
     z = _sampled(depth)
-    area = z[0].numel() / depth[0].numel()
-    counts = []
-    for scale in scales:
-        near, far = _distances(part, camera, scale)
-        least = _LEAST_SUPPORT * math.pi * (part.radius * scale) ** 2 * area
-        counts.append(((z > max(near, 0)) & (z < far)).sum(dim=(1, 2)).amax() > least)
-    present = torch.stack(counts).tolist()
+    area, ranges = z[0].numel() / depth[0].numel(), [_distances(part, camera, s) for s in scales]
+    near, far = constants.like(z, *((max(near, 0), far) for near, far in ranges)).T[..., None]
+    z = z.flatten(1)[:, None]
+    counts = ((z > near) & (z < far)).sum(dim=2).amax(dim=0).tolist()
+    present = [
+        count > _LEAST_SUPPORT * math.pi * (part.radius * scale) ** 2 * area
+        for scale, count in zip(scales, counts, strict=True)
+    ]
     return tuple(scale for scale, has in zip(scales, present, strict=True) if has) or scales
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from posetorch.core.errors import InputError
-from posetorch.core.graphs import each_tensor
+from posetorch.core.trees import each_tensor
 from posetorch.data.frames import Frames
 from posetorch.geometry import rotations
 from posetorch.geometry.poses import Poses

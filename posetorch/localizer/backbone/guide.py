@@ -53,7 +53,7 @@ class Guide:
 
     def findings(self, search: Search, count: int | None, boxes: Tensor | None) -> list[Finding]:
         """What comes of the backbone's poses for `count` instances in each frame, or its box."""
-        search, found = replace(search, graphs=None), []  # Each window would compile anew.
+        search, found = replace(search, graphs=search.graphs and search.graphs.replays), []
         for row in range(len(search.frames)):
             box = None if boxes is None else boxes[row].tolist()
             for starts in self.scout(search, row).starts(count or self._bank.tuning.instances, box):
@@ -87,8 +87,8 @@ class Guide:
         assert batch.sight is not None
         larger = verdict.hypotheses.at(pose + constants.like(pose, 0, 0, 0, 0, 0, tuning.enlarged))
         alone = replace(tuning.schedule, leaders=0)
-        again = metric.meshed(
-            search.pipeline, alone, search.limits, batch.scene, batch.sight, larger
+        again = search.replayed(
+            metric.meshed, search.pipeline, alone, search.limits, batch.scene, batch.sight, larger
         )
         again = better(again, verdict, tuning.tolerated)
         return again._replace(ranking=verdict.ranking, measures=verdict.measures)

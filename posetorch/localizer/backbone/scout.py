@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from posetorch.core import constants
-from posetorch.core.graphs import fetched
+from posetorch.core.trees import fetched
 from posetorch.geometry import rotations
 from posetorch.localizer.backbone import matching
 from posetorch.localizer.backbone.bank import Bank

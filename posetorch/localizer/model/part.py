@@ -32,7 +32,7 @@ class Reach(Record, kind="localizer.reach"):
     distances: tuple[float, float] | None = None
 
 
-@dataclass
+@dataclass(eq=False)
 class Part(Record, kind="localizer.part"):
     """A fitted `Localizer`'s state.
 

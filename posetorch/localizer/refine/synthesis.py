@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from posetorch.core import constants
-from posetorch.core.graphs import rows_of
 from posetorch.core.linalg import solve_positive
+from posetorch.core.trees import rows_of
 from posetorch.features import filters
 from posetorch.geometry import perspective
 from posetorch.localizer.refine.crop import Crop, blurred

@@ -1,0 +1,32 @@
+"""What stands in for small products and solves on CUDA; without a GPU, in Triton's interpreter."""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+if DEVICE == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"
+pytest.importorskip("triton")
+
+from posetorch.core.lowering import DECOMPOSITIONS  # noqa: E402
+
+
+@pytest.mark.parametrize(("unknowns", "sides"), [(2, 1), (6, 1), (9, 1), (3, 6), (16, 16), (17, 1)])
+def test_a_lowered_graph_for_cuda_matches_numpy(unknowns, sides):
+    def solved(left, right, bias):
+        return torch.linalg.solve_ex(
+            bias.baddbmm(left, right, beta=-2), bias[..., :1].expand(5, -1, sides)
+        ).result
+
+    left, right = torch.randn(5, unknowns, 7).double(), torch.randn(5, 7, unknowns).double()
+    bias = torch.randn(5, unknowns, unknowns).double()
+    left[:, 0], bias[:, 0, 0] = 0, 0  # So the first pivot is not on the diagonal.
+    given = [tensor.to(DEVICE) for tensor in (left, right, bias)]
+    graph = make_fx(solved, DECOMPOSITIONS)(*given)
+    assert "bmm" not in graph.code and ("posetorch.solve" in graph.code) == (unknowns <= 16)
+    want = np.linalg.solve(left @ right - 2 * bias, bias[..., :1].expand(5, -1, sides))
+    np.testing.assert_allclose(graph(*given).cpu(), want, atol=1e-9)
