@@ -12,6 +12,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
@@ -146,27 +147,66 @@ def varied(device):
         ]
         for _, (seconds, poses, peak) in peer:
             theirs = report(f"{part.name}, LINEMOD", seconds, peak, len(test), judge(poses))
-            for listed, time in zip(ratios.values(), ours, strict=True):
-                listed.append((theirs / time, part.name))
+            for listed, own in zip(ratios.values(), ours, strict=True):
+                listed.append((theirs / own, part.name))
     for name, listed in ratios.items():
         if listed:
             median, (worst, which) = statistics.median(ratio for ratio, _ in listed), min(listed)
             print(f"LINEMOD over ours, {name}: median {median:.2f}, worst {worst:.2f} ({which})")
 
 
-def compiled(device):
+def each_way(name, model, make_call, per=1, judge=None):
+    """Time what `make_call` makes of a model: eager, on CUDA as CUDA graphs, and compiled."""
+    ways = {"eager": None, "replayed": {"backend": "cudagraphs"}, "compiled": {}}
+    if model.device.type != "cuda":
+        del ways["replayed"]
+    for way, options in ways.items():
+        own, started = copy.deepcopy(model), time.perf_counter()
+        if options is not None:
+            own.compile(**options)
+        call = make_call(own)
+        call(), call()
+        print(f"{name}, {way}: two calls to warm up took {time.perf_counter() - started:.1f} s")
+        timed(f"{name}, {way}", call, per, judge, runs=9)
+
+
+def generated_part(device):
+    """A model, its test views, and their images and depth on the `device`."""
     part = VariedPart.of(14)
     model, test = pt.Localizer().to(device).fit(part.train()), part.test(6)
-    both, each = (test.images.to(device), test.depth.to(device)), (len(test), against(test.poses))
-    fast = copy.deepcopy(model)
-    fast.compile()
-    ours = timed("Localizer, compiled, one image", singly(fast.predict, *both), *each)
-    timed("Localizer, eager, one image", singly(model.predict, *both), *each, ours=ours)
-    if model.device.type == "cuda":  # On a CPU these compile for many minutes, and gain little.
-        many = [torch.cat([planes] * 14) for planes in both]
-        timed("Localizer, compiled, batch", partial(fast.predict, *many), len(many[0]))
-        frame = scenes.clutter(1, SMALL).to(device)
-        timed("Localizer, compiled, 640 x 480 of clutter", partial(fast.predict, frame))
+    return model, test, test.images.to(device), test.depth.to(device)
+
+
+def compiled(device):
+    model, test, *both = generated_part(device)
+    each = (len(test), against(test.poses))
+    each_way("Localizer, one image", model, lambda own: singly(own.predict, *both), *each)
+
+
+def compiled_batch(device):
+    model, test, *both = generated_part(device)
+    both, truths = [torch.cat([planes] * 14) for planes in both], pt.Poses.cat([test.poses] * 14)
+    each = (len(truths), against(truths))
+    each_way("Localizer, batch", model, lambda own: partial(own.predict, *both), *each)
+
+
+def compiled_clutter(device):
+    model, test, *_ = generated_part(device)
+    hidden = scenes.occluded(test[:8], scenes.clutter(8, (256, 256), seed=1), 0.2)
+    frames, each = scenes.clutter(8, SMALL), (len(hidden), against(hidden.poses))
+    frames[..., :256, :256] = hidden.images.where(test.masks[:8, None], frames[..., :256, :256])
+    name, frames = "Localizer, a fifth hidden in 640 x 480 clutter", frames.to(device)
+    each_way(name, model, lambda own: singly(own.predict, frames), *each)
+
+
+def compiled_crops(device):
+    views = axle.axle(off_grid=True, device=device)
+    model, test = pt.Bilinear().to(device).fit(views.split("train")), views.split("test")
+    images, truths = test.images.to(device), pt.Poses.cat([test.poses] * 62)
+    each = (len(test), against(test.poses))
+    each_way("Bilinear, one image", model, lambda own: singly(own.predict, images), *each)
+    batch, each = images.repeat(62, 1, 1, 1), (len(truths), against(truths))
+    each_way("Bilinear, batch", model, lambda own: partial(own.predict, batch), *each)
 
 
 def megapixels(device):
@@ -308,16 +348,19 @@ GROUPS = {
         commands,
     )
 }
+# On a CPU these compile for many minutes and gain little, so they run only by name.
+FOR_CUDA = {f.__name__: f for f in (compiled_batch, compiled_clutter, compiled_crops)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(GROUPS), help=", ".join(GROUPS))
+    known = GROUPS | FOR_CUDA
+    parser.add_argument("names", nargs="*", help=", ".join(known))
     parser.add_argument("--device", default="cpu")
     given = parser.parse_args()
-    if unknown := set(given.names) - set(GROUPS):
+    if unknown := set(given.names) - set(known):
         parser.error(f"no such group: {', '.join(unknown)}")
     if len(given.names) == 1:
-        GROUPS[given.names[0]](given.device)
+        known[given.names[0]](given.device)
     else:
-        for name in given.names:
+        for name in given.names or (GROUPS if given.device == "cpu" else known):
             subprocess.run([sys.executable, __file__, name, "--device", given.device], check=True)

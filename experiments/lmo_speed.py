@@ -19,14 +19,14 @@ def use(checkout):
 
 
 @cache
-def taught(folder, mesh, device, compiled):
+def taught(folder, mesh, device, backend):
     import posetorch as pt
 
     camera = pt.Camera.read(folder / "camera.json")
     views = pt.render_views(mesh, (0, 90), up="z", camera=camera, distance=1000)
     model = pt.Localizer(scales=(0.7, 2), rolls=(-50, 50)).fit(views).to(device)
-    if compiled:
-        model.compile()
+    if backend:
+        model.compile(backend=backend)
     return model, camera, pt.Views(sorted(folder.glob("test/*/rgb/*"))[::10]).images
 
 
@@ -42,7 +42,7 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--before", type=Path)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--compile", nargs="?", const="inductor", metavar="BACKEND")
     given = parser.parse_args()
     lmo, spawn = given.folder / "lmo", multiprocessing.get_context("spawn")
     checkouts = [Path(__file__).parents[1], *filter(None, [given.before])]
@@ -56,8 +56,8 @@ if __name__ == "__main__":
                 ).result()
                 for worker in workers
             ]
-            for frame in (0, *range(5), *range(5))
+            for frame in 4 * [*range(5)]
         ]
-        totals.append([1000 * statistics.median(times) for times in zip(*turns[1:], strict=True)])
+        totals.append([1000 * statistics.median(times) for times in zip(*turns[10:], strict=True)])
         print(mesh.stem, *(f"{median:.0f} ms" for median in totals[-1]), flush=True)
     print("mean", *(f"{statistics.mean(column):.0f} ms" for column in zip(*totals, strict=True)))

@@ -4,6 +4,7 @@ cuBLAS gives each small product a launch of its own, and a solve a dozen. Writte
 products fuse with their neighbours.
 """
 
+from functools import reduce
 from typing import Any
 
 import torch
@@ -26,6 +27,38 @@ def _product(left: Tensor, right: Tensor) -> Any:
 def _added_product(bias: Tensor, left: Tensor, right: Tensor, beta: Any = 1, alpha: Any = 1) -> Any:
     product = _product(left, right)
     return product if product is NotImplemented else beta * bias + alpha * product
+
+
+def _convolution(planes: Tensor, kernel: Tensor, bias: Tensor | None, *settings: Any) -> Any:
+    """Of each plane by itself, along one axis."""
+    stride, padding, dilation, transposed, _, groups = settings
+    plain = bias is None and not (transposed or any(padding)) and set(dilation) == {1}
+    if not plain or planes.ndim != 4 or len(kernel) != groups or kernel.shape[1:].count(1) != 2:
+        return NotImplemented
+    windows = planes.unfold(2, kernel.shape[2], stride[0]).unfold(3, kernel.shape[3], stride[-1])
+    return _unrolled(windows.flatten(4), kernel.flatten(1)[:, None, None])
+
+
+def _resized(planes: Tensor, size: list[int], align_corners: bool, *scales: Any) -> Any:
+    """Bilinear and antialiased, one axis after the other."""
+    if align_corners or any(scales):
+        return NotImplemented
+    for count in size:
+        planes = planes.mT
+        length, device = planes.shape[3], planes.device
+        reach = max(length / count, 1)
+        centres = (torch.arange(count, device=device)[:, None] + 0.5) * (length / count) - 0.5
+        near = (centres - reach).ceil().long() + torch.arange(int(2 * reach) + 1, device=device)
+        weights = (reach - (near - centres).abs()).relu() * ((near >= 0) & (near < length))
+        weights = weights / weights.sum(dim=1, keepdim=True)
+        planes = _unrolled(planes[..., near.clamp(0, length - 1)], weights.to(planes))
+    return planes
+
+
+def _unrolled(values: Tensor, weights: Tensor) -> Tensor:
+    """Their products' sum along the last axis, term by term, which needs no kernel of its own."""
+    terms = map(torch.mul, values.unbind(dim=-1), weights.unbind(dim=-1))
+    return reduce(torch.add, terms).contiguous()
 
 
 @triton.jit
@@ -81,4 +114,6 @@ DECOMPOSITIONS = {
     _aten.addmm.default: _added_product,
     _aten.baddbmm.default: _added_product,
     _aten._linalg_solve_ex.default: _solve_ex,
+    _aten.convolution.default: _convolution,
+    _aten._upsample_bilinear2d_aa.default: _resized,
 }

@@ -16,6 +16,7 @@ from posetorch.geometry.poses import as_tensor
 T = TypeVar("T")
 _Row = list[Tensor | None]
 _NEAREST = 8.0  # mm. No sensor measures nearer, and a scene in metres is seldom further.
+_FEW = 16  # Frames whose samples the host checks sooner than a GPU starts to.
 
 
 @dataclass
@@ -130,10 +131,11 @@ def batches(
 
 def _check_millimetres(depth: Tensor, source: str) -> None:
     step = max(1, min(depth.shape[1:]) // 32)
-    some = depth.detach()[:, ::step, ::step].cpu().nan_to_num(0, 0, 0)
+    some = depth.detach()[:, ::step, ::step]
+    some = (some.cpu() if len(some) < _FEW else some).nan_to_num(0, 0, 0)
     near, far = ((some > 0) & (some < _NEAREST)).sum((1, 2)), (some >= _NEAREST).sum((1, 2))
     signed = ((some < 0) & (some != -1)).any()  # It is of another kind, which the model names.
-    if (near > far).any() and not signed:
+    if (near > far).any() & ~signed:
         raise InputError(
             f"{source}: most of its depth is under {_NEAREST:g}, so it seems to be in metres."
             " Depth is in millimetres: multiply it, or its depth_scale, by 1000"

@@ -181,10 +181,13 @@ class Search:
     ) -> Iterator[list[Window]]:
         """Batches of the windows that cover those `rows` of the frames, or their `boxes`."""
         part, form = self.pipeline.part, Form(self.frames.size, scales)
-        wanted = [Window(row, (0, 0), form) for row in rows]
-        if boxes is not None:
-            wanted = [windows.around_box(part, w, boxes[w.frame].tolist()) for w in wanted]
-        pieces = [piece for window in wanted for piece in windows.within_memory(part, window)]
+        if boxes is None:
+            tiles = windows.within_memory(part, Window(0, (0, 0), form))
+            pieces = [Window(row, tile.corner, tile.form) for row in rows for tile in tiles]
+        else:
+            whole = (Window(row, (0, 0), form) for row in rows)
+            boxed = (windows.around_box(part, w, boxes[w.frame].tolist()) for w in whole)
+            pieces = [piece for window in boxed for piece in windows.within_memory(part, window)]
         return windows.batched(part, pieces, _BATCH_BYTES[self.frames.images.is_cpu])
 
     def _cut(self, some: list[Window]) -> tuple[Tensor, Tensor | None, Sight | None]:
