@@ -56,7 +56,8 @@ class Replay:
             self._reads = function, constants.alive()  # The graph has only their addresses.
             sharers = list(studio.graphs)
             pool = sharers[0].pool() if sharers else None
-            self._graph.capture_begin(pool, capture_error_mode="thread_local")
+            with torch.inference_mode(False):  # It makes tensors that all later graphs write to.
+                self._graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 self._outputs = function(*self._inputs)
             finally:
@@ -70,5 +71,5 @@ class Replay:
             with torch.inference_mode():
                 for kept, tensor in zip(self._inputs, given, strict=True):
                     kept.copy_(tensor)
-            self._graph.replay()
+                self._graph.replay()
             return [tensor.clone() for tensor in self._outputs]

@@ -25,13 +25,15 @@ def compared(
 ) -> Verdict:
     """The mesh's `verdict`, with new poses and odds at each place that a rendering explains.
 
-    If `flipping`, the best pose there is also tried turned over.
+    If `flipping`, the best pose there is also tried turned over. The measure `outlying` is the
+    log odds that a place has lost for what is left along its outline.
     """
-    pipeline, tuning, measures = outcome.pipeline, outcome.tuning, verdict.measures
+    pipeline, tuning = outcome.pipeline, outcome.tuning
+    measures = verdict.measures | {"outlying": torch.zeros_like(verdict.ranking)}
     asked = measures["odds"] + tuning.confidence.untaught * measures["untaught"]
     fits = _fits(outcome, sight, verdict, asked, flipping)
     if not fits:
-        return verdict
+        return verdict._replace(measures=measures)
     verdict = verdict._replace(measures=measures | {"odds": asked})
     for row, place, fit in fits:
         verdict = _replaced(verdict, row, place, fit, tuning.synthesis)
@@ -50,9 +52,9 @@ def _replaced(verdict: Verdict, row: int, place: list[int], fit: Fit, tuning: Sy
     """
     fit = rows_of(fit, [min(index, len(fit.blur) - 1) for index in range(len(place))])
     logs = (fit.unexplained + tuning.least).log()
-    against = tuning.outlying * fit.outlying[0].relu() + tuning.rivalry * (logs - logs[0])
     leader = each_tensor(lambda field: field[row, place[0]], verdict)._replace(rigid=fit.pose)
-    leader.measures["odds"] = leader.measures["odds"] - against
+    leader.measures["outlying"] = lost = tuning.outlying * fit.outlying[0].relu()
+    leader.measures["odds"] = leader.measures["odds"] - lost - tuning.rivalry * (logs - logs[0])
     at = tuple(uploaded([[row] * len(place), place], logs, torch.int64))
     return each_tensor(lambda field, own: field.index_put(at, own), verdict, leader)
 

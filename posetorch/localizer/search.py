@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import compress
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
@@ -316,9 +317,13 @@ class Search:
         return Finding(some, self.outcome.scored(verdict, self.limits, self.camera), alphas)
 
     def _sure(self, finding: Finding) -> list[Window]:
-        scores = finding.verdict.measures["score"].amax(dim=1).tolist()
-        sure = self.pipeline.part.tuning.confidence.sure
-        return [w for w, score in zip(finding.windows, scores, strict=True) if score >= sure]
+        measures, tuning = finding.verdict.measures, self.pipeline.part.tuning
+        scores = measures["score"]
+        if "outlying" in measures:
+            forgiven = measures["outlying"].clamp_max(tuning.synthesis.forgiven)
+            scores = (scores.logit() + forgiven).sigmoid()
+        sure = (scores >= tuning.confidence.sure).any(dim=1).tolist()
+        return list(compress(finding.windows, sure))
 
     def _settle(self, batch: Batch, some: list[Window]) -> list[Finding]:
         """A cheap schedule on every window, then a longer one on all that it leaves in doubt."""

@@ -129,6 +129,7 @@ class Synthesis(Record, kind="tuning.synthesis"):
     rivalry: float = 6.0  # The log odds against a pose for each factor e that it leaves more.
     outlying: float = 1.5  # Those against a place for a unit of `Fit.outlying`,
     harmless: float = 0.003  # which is drawn towards 0 as if this share more were left everywhere.
+    forgiven: float = 1.5  # A real part loses about this many, which is no cause to search on.
 
 
 @dataclass(frozen=True)
