@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +12,6 @@ from torch import Tensor
 from posetorch.core import trees
 from posetorch.core.replay import Function, Replay
 
-T = TypeVar("T")
 REPLAY_ONLY = {"backend": "cudagraphs"}
 _WITHOUT_REPLAYS = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 _KEPT = 128  # Graphs. A tracker needs one for each size of its part.
@@ -40,7 +39,7 @@ class Graphs:
     def __reduce__(self) -> Any:
         return Graphs, (self.options,)  # A copy has other tensors, so it compiles anew.
 
-    def __call__(self, function: Callable[..., T], *arguments: Any) -> T:
+    def __call__[T](self, function: Callable[..., T], *arguments: Any) -> T:
         """`function(*arguments)`."""
         tensors: list[Tensor] = []
         form: Hashable = trees.form(arguments, tensors)
@@ -55,7 +54,7 @@ class _Graph:
         self._options, self._run = options, None
         self._hollow: Any = None
 
-    def __call__(self, function: Callable[..., T], arguments: Any, tensors: list[Tensor]) -> T:
+    def __call__[T](self, function: Callable[..., T], arguments: Any, tensors: list[Tensor]) -> T:
         if self._hollow is None:  # This also fills the caches of constants.
             result = function(*arguments)
             self._hollow = _hollow(result)
@@ -77,7 +76,7 @@ class _Graph:
         return Replay(run, tensors) if replayed else run
 
 
-def _hollow(tree: T) -> T:
+def _hollow[T](tree: T) -> T:
     """`tree` without the memory of its tensors."""
     return trees.each_tensor(lambda _: torch.empty(0), tree)
 

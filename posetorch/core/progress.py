@@ -1,12 +1,9 @@
 """Progress bars for long work."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
-def track(batches: Iterable[T], total: int, label: str, size: Callable[[T], int]) -> Iterator[T]:
+def track[T](batches: Iterable[T], total: int, label: str, size: Callable[[T], int]) -> Iterator[T]:
     """Pass `batches` through, with a bar on a terminal once a second has gone by."""
     if total == 1:
         yield from batches

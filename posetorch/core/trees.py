@@ -1,17 +1,15 @@
 """Working on all the tensors in a tree of dicts, tuples and named tuples at once."""
 
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from posetorch.core.constants import uploaded
 
-T = TypeVar("T")
 
-
-def each_tensor(change: Callable[..., Tensor], tree: T, *others: T) -> T:
+def each_tensor[T](change: Callable[..., Tensor], tree: T, *others: T) -> T:
     """`tree` with `change` applied to each of its tensors.
 
     `change` also gets the tensors at the same place in the `others`.
@@ -44,19 +42,19 @@ def listed(tree: Any) -> list[Tensor]:
     return tensors
 
 
-def refilled(tree: T, tensors: Iterable[Tensor]) -> T:
+def refilled[T](tree: T, tensors: Iterable[Tensor]) -> T:
     """`tree` with `tensors` in the place of its own."""
     fresh = iter(tensors)
     return each_tensor(lambda _: next(fresh), tree)
 
 
-def rows_of(tree: T, rows: list[int]) -> T:
+def rows_of[T](tree: T, rows: list[int]) -> T:
     """Those `rows` of each tensor in a `tree`."""
     index = uploaded(rows, listed(tree)[0], torch.int64)
     return each_tensor(lambda tensor: tensor[index], tree)
 
 
-def fetched(tree: T) -> T:
+def fetched[T](tree: T) -> T:
     """`tree` on the CPU, after one wait for the device. Its integers must be small."""
     tensors = listed(tree)
     if tensors[0].is_cpu:

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +13,6 @@ from posetorch.core.errors import InputError
 from posetorch.data.stacks import Stack
 from posetorch.geometry.poses import as_tensor
 
-T = TypeVar("T")
 _Row = list[Tensor | None]
 _NEAREST = 8.0  # mm. No sensor measures nearer, and a scene in metres is seldom further.
 _FEW = 16  # Frames whose samples the host checks sooner than a GPU starts to.
@@ -82,7 +81,7 @@ def to_bytes(images: Tensor) -> Tensor:
     return (images * 255).round_().clamp_(0, 255).to(torch.uint8)
 
 
-def read_ahead(read: Callable[[int], T], rows: Sequence[int]) -> Iterator[T]:
+def read_ahead[T](read: Callable[[int], T], rows: Sequence[int]) -> Iterator[T]:
     """Yield `read(row)` for each row in order, from threads that stay a little ahead."""
     if len(rows) == 1:
         yield read(rows[0])

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -87,9 +87,6 @@ class Verdict(NamedTuple):
     def columns(self, chosen: Tensor) -> "Verdict":
         """The `chosen` (n, j) of each frame's."""
         return each_tensor(partial(taken, columns=chosen), self)
-
-
-Outcome = TypeVar("Outcome", Ranked, Verdict)
 
 
 class Pipeline:
@@ -207,7 +204,7 @@ class Pipeline:
             groups.append(correlator.rotations(correlation, regions, stage.rotations))
         return joined(groups)
 
-    def _stage(
+    def _stage[Outcome: (Ranked, Verdict)](
         self,
         judge: Callable[[Stage, Limits, Scene, Hypotheses], Outcome],
         stage: Stage,

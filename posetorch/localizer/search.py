@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,7 +33,6 @@ from posetorch.localizer.windows import Form, Window
 if TYPE_CHECKING:
     from posetorch.localizer.backbone.guide import Guide
 
-T = TypeVar("T")
 _BATCH_BYTES = {True: windows.WINDOW_BYTES, False: 2**32}  # On a CPU, and elsewhere.
 _USUAL_STARTS = 32  # The `starts` that leaves the schedules as they are written.
 
@@ -168,12 +167,12 @@ class Search:
         cells = match.around.seen.sum(dim=(2, 3, 4)) / len(likelihood.planes)
         return value - usual[:, None] * cells
 
-    def _call(self, function: Callable[..., T], *arguments: Any) -> T:
+    def _call[T](self, function: Callable[..., T], *arguments: Any) -> T:
         if self.graphs is None or not self.pipeline.traceable:
             return function(*arguments)
         return self.graphs(function, *arguments)
 
-    def replayed(self, function: Callable[..., T], *arguments: Any) -> T:
+    def replayed[T](self, function: Callable[..., T], *arguments: Any) -> T:
         """`function(*arguments)`, which waits for nothing, and is not worth compiling."""
         return self.graphs.replays(function, *arguments) if self.graphs else function(*arguments)
 
