@@ -76,6 +76,8 @@ def _for_hydra(command: str, words: Sequence[str]) -> tuple[list[str], Path]:
 
 def _launch(arguments: list[str], typed: list[str], task: Callable[[Any], None]) -> None:
     """Have Hydra compose the config, and call `task` with it once or in each job."""
+    from unittest.mock import patch
+
     import hydra
     from hydra.errors import HydraException
     from omegaconf.errors import OmegaConfBaseException
@@ -91,7 +93,9 @@ def _launch(arguments: list[str], typed: list[str], task: Callable[[Any], None])
             _refuse(error)
 
     try:
-        hydra.main("pkg://posetorch.conf", "config", version_base="1.3")(job)()
+        # Hydra 1.3 has a help text that is no string, which argparse refuses (its issue 3121).
+        with patch("argparse.ArgumentParser._check_help", lambda *_: None, create=True):
+            hydra.main("pkg://posetorch.conf", "config", version_base="1.3")(job)()
     except (HydraException, OmegaConfBaseException) as error:
         raise InputError(str(error).split("Config search path")[0]) from error
     finally:
