@@ -1,7 +1,5 @@
 """What stands in for small products and solves on CUDA; without a GPU, in Triton's interpreter."""
 
-import os
-
 import numpy as np
 import pytest
 import torch
@@ -11,11 +9,7 @@ from posetorch.core.precision import full_precision
 from posetorch.features import filters
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-if DEVICE == "cpu":
-    os.environ["TRITON_INTERPRET"] = "1"
-pytest.importorskip("triton")
-
-from posetorch.core.lowering import DECOMPOSITIONS  # noqa: E402
+DECOMPOSITIONS = pytest.importorskip("posetorch.core.lowering").DECOMPOSITIONS  # It needs Triton.
 
 
 @pytest.mark.parametrize(("unknowns", "sides"), [(2, 1), (6, 1), (9, 1), (3, 6), (16, 16), (17, 1)])
