@@ -13,7 +13,8 @@ import posetorch as pt
 from posetorch.datasets import parts, tabletop
 from posetorch.datasets.tabletop import CAMERA, Conditions
 from posetorch.geometry import perspective, rotations
-from posetorch.localizer.model.surface import scattered
+from posetorch.localizer.model.shape import MOST_FACES, make_shape
+from posetorch.localizer.model.surface import decimated, scattered
 from posetorch.localizer.model.symmetries import find_symmetries, near_spins
 from posetorch.localizer.rank import confidence
 from posetorch.render.shapes import box, lathe, peg
@@ -257,3 +258,23 @@ def test_a_turned_photo_is_refused_for_the_camera_that_was_taught(scene, tmp_pat
     Image.fromarray(images[0].permute(1, 2, 0).numpy()).save(tmp_path / "turned.jpg", exif=exif)
     with pytest.raises(pt.InputError, match="EXIF"):
         model.predict(tmp_path / "turned.jpg")
+
+
+def test_a_finely_cut_mesh_has_the_edges_of_the_plain_one():
+    plain = tabletop.figurine(3)
+    fine = trimesh.Trimesh(plain.vertices, plain.faces, process=False).subdivide().subdivide()
+    assert len(fine.faces) > MOST_FACES
+    shapes = (
+        make_shape(mesh, "-y", torch.zeros(3), 600)
+        for mesh in (plain, pt.Mesh(fine.vertices, fine.faces, closed=plain.closed))
+    )
+    inner = [(shape.runs[..., 1] == 0).float().mean() for shape in shapes]
+    assert abs(inner[0] - inner[1]) < 0.03
+
+
+def test_slivers_that_cannot_be_collapsed_do_not_cost_the_rest_its_shape():
+    both = pt.Mesh.join([tabletop.figurine(3), lathe([(-30, 0), (0, 9), (60, 0)], 0.7, 260)])
+    fine = trimesh.Trimesh(both.vertices, both.faces).subdivide().subdivide()
+    fewer = decimated(pt.Mesh(fine.vertices, fine.faces), 3000)
+    assert len(fewer.faces) < len(fine.faces) / 3
+    assert trimesh.Trimesh(fewer.vertices, fewer.faces).volume == pytest.approx(fine.volume, 0.005)

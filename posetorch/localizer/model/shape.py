@@ -10,7 +10,14 @@ from torch.nn import functional
 
 from posetorch.core.records import Record
 from posetorch.geometry import perspective, rotations
-from posetorch.localizer.model.surface import MeshEdges, blurred, evenly, scattered, simplified
+from posetorch.localizer.model.surface import (
+    MeshEdges,
+    blurred,
+    decimated,
+    evenly,
+    scattered,
+    simplified,
+)
 from posetorch.localizer.model.symmetries import find_symmetries, near_spins, near_symmetries
 from posetorch.render.mesh import Mesh
 from posetorch.render.raster import rasterize
@@ -79,10 +86,11 @@ def make_shape(mesh: Mesh, up: str, pivot: Tensor, distance: float | None) -> Sh
     index = torch.arange(_VIEWS) + 0.5
     pitch, yaw = (2 * index / _VIEWS - 1).asin().rad2deg(), index * 180 * (3 - math.sqrt(5))
     turns = rotations.from_angles(pitch, yaw, torch.zeros_like(yaw))
-    edges, surface = MeshEdges.of(solid), scattered(solid, _POOL, seed=0)[:, :6]
+    exact = decimated(mesh, MOST_FACES).moved(-pivot, upright)
+    edges, surface = MeshEdges.of(exact), scattered(exact, _POOL, seed=0)[:, :6]
     focal = (_SIDE / 2 - 2) * math.sqrt(away**2 - radius**2) / radius
     drawn, tables = simplified(solid, DRAWN_FACES), []
-    for some in turns.split(max(1, _CHUNK // (4 * len(solid.faces) + _SIDE**2))):
+    for some in turns.split(max(1, _CHUNK // (4 * len(exact.faces) + _SIDE**2))):
         views = _Views.of(drawn, some, away, focal)
         tables.append((*_edge_points(views, edges, solid.closed), _surface_points(views, surface)))
     points, runs, facing = map(torch.cat, zip(*tables, strict=True))

@@ -12,12 +12,16 @@ from posetorch.render.mesh import Mesh
 _CREASE = math.radians(30)  # Faces that meet at more than this are shaded apart.
 _FIRST_VOXELS, _COARSER = 160, 0.8  # Along the longest side; and from one try to the next.
 _NORMAL_STEPS = 1.5  # For each unit of a normal's components: about one for each crease.
+_AGGRESSIVENESS = 2  # Slivers do not collapse; at the default of 7, the rest is ruined instead.
 _DENSE, _AVERAGED = 40_000, 16  # So many of so many points lie within about 3% of the radius.
 _OTHER_SIDE = -0.5  # The cosine between normals from which a point is on a plate's other side.
 
 
 def simplified(mesh: Mesh, most: int) -> Mesh:
-    """The mesh with at most `most` faces, by merging the vertices in each voxel."""
+    """For drawing: the mesh with at most `most` faces, by merging the vertices in each voxel.
+
+    Its colours stay evenly sampled, but small faces tilt and fold.
+    """
     if len(mesh.faces) <= most:
         return mesh
     low, high = mesh.vertices.aminmax(dim=0)
@@ -35,6 +39,30 @@ def simplified(mesh: Mesh, most: int) -> Mesh:
     vertices = _means(_means(mesh.vertices, voxel)[voxel], merged)
     colors = _means(mesh.colors, merged)
     return Mesh(vertices, merged[mesh.faces[kept]], colors, mesh.closed, painted=mesh.painted)
+
+
+def decimated(mesh: Mesh, most: int) -> Mesh:
+    """The mesh's geometry in `most` faces, or in as many more as its shape needs.
+
+    Edges are collapsed in the order of their quadric errors, which adds no creases.
+    """
+    if len(mesh.faces) <= most:
+        return mesh
+    from fast_simplification import simplify
+
+    vertices, faces = _welded(mesh)
+    middle, span = vertices.mean(dim=0), vertices.std(dim=0).norm()  # Its tolerances are absolute.
+    given = ((vertices - middle) / span).numpy(), faces.numpy()
+    points, kept = simplify(*given, target_count=most, agg=_AGGRESSIVENESS)
+    return Mesh(torch.from_numpy(points) * span + middle, kept, closed=mesh.closed)
+
+
+def _welded(mesh: Mesh) -> tuple[Tensor, Tensor]:
+    """The vertices, one for each place, and the faces that still have three."""
+    low, high = mesh.vertices.aminmax(dim=0)
+    place = _groups((mesh.vertices - low) * (2**16 / (high - low).max()))
+    faces = place[mesh.faces]
+    return _means(mesh.vertices, place), faces[(faces != faces.roll(1, dims=1)).all(dim=1)]
 
 
 def _groups(points: Tensor) -> Tensor:
@@ -96,10 +124,7 @@ class MeshEdges(NamedTuple):
     @classmethod
     def of(cls, mesh: Mesh) -> "MeshEdges":
         """Those that can be seen as a line from somewhere: not those within a plane."""
-        low, high = mesh.vertices.aminmax(dim=0)
-        place = _groups((mesh.vertices - low) * (2**16 / (high - low).max()))
-        vertices, faces = _means(mesh.vertices, place), place[mesh.faces]
-        faces = faces[(faces != faces.roll(1, dims=1)).all(dim=1)]
+        vertices, faces = _welded(mesh)
         first, second, third = (faces.roll(-turn, dims=1).flatten() for turn in range(3))
         start, end = first.minimum(second), first.maximum(second)
         keys, order = (start * len(vertices) + end).sort(stable=True)
