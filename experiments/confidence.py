@@ -15,12 +15,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from generated import OTHERS, STOCK, as_made, generated_mesh, polished
+from generated import MACHINED, OTHERS, STOCK, as_made, generated_mesh, polished
 from matplotlib.figure import Figure
 from real import LMO_TUNING, PILES_FITTED, is_outlined, is_right, read_frames, retuned, teach
 from torch.nn import functional
 
 import posetorch as pt
+from posetorch.data.frames import to_float
 from posetorch.datasets import parts, scenes, tabletop
 from posetorch.datasets.varied import VariedPart
 from posetorch.localizer.rank import confidence
@@ -38,9 +39,9 @@ TERMS["mesh"] = (
     f"{TERMS['outline']} closeness fit detail area painted unlike painted_fit painted_detail"
 )
 RIVALRY = 1.5  # From 1 to 2 the loss hardly changes, and more poses are found but more are wrong.
-FITTED = [*range(100, 114), *range(500, 510), *range(700, 710)]
-UNSEEN = [*range(200, 207), *range(600, 605), *range(805, 810)]
-FRAMES, DISTANCE = 30, (380, 900)
+FITTED = [*range(100, 114), *range(500, 510), *range(700, 710), *range(1000, 1008)]
+UNSEEN = [*range(200, 207), *range(600, 605), *range(805, 810), *range(1100, 1104)]
+FRAMES, ABSENT, DISTANCE = 30, 5, (380, 900)
 # Parts are 10 to 110 pixels in radius through these.
 CAMERAS = [
     pt.Camera([[f, 0, w / 2], [0, f, 3 * w / 8], [0, 0, 1]], size=(w, 3 * w // 4))
@@ -79,7 +80,7 @@ def tabletop_frames(seed, work):
     """A generated part, painted or not, among others; absent, mirrored or stretched in some."""
     mesh, draw = generated_mesh(seed), random.Random(seed)
     labelled = seed in OTHERS and seed % 5 < 3
-    plain = seed in STOCK or (seed in OTHERS and not labelled)
+    plain = seed in STOCK or seed in MACHINED or (seed in OTHERS and not labelled)
     file, painted = (
         work / f"{seed}.safetensors",
         labelled or (not plain and seed // 7 % 2 == seed % 2),
@@ -138,6 +139,18 @@ def tabletop_frames(seed, work):
 
         frames.append(rows_of(model, image, depth if index % 2 else None, camera, right))
     return frames
+
+
+def absent_frames(seed, folder, work):
+    """Real clutter at half size, searched for a part that `tabletop_frames` has taught."""
+    model, frames = unrendered(retuned(pt.load(work / f"{seed}.safetensors"))), read_frames(folder)
+    half = frames[: len(frames) // 2] if seed in FITTED else frames[len(frames) // 2 :]
+
+    def right(poses):
+        return torch.zeros(len(poses), dtype=torch.bool)
+
+    images = (to_float(image) for image, *_ in random.Random(seed).sample(half, ABSENT))
+    return [rows_of(model, functional.avg_pool2d(i, 2), None, CAMERAS[0], right) for i in images]
 
 
 def photo_frames(seed):

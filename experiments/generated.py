@@ -12,11 +12,14 @@ from posetorch.datasets.varied import VariedPart
 from posetorch.geometry import rotations
 from posetorch.render.shapes import box, lathe, peg
 
-STOCK, OTHERS = range(500, 700), range(700, 1000)  # Seeds; any other is of a painted part.
+# Seeds; any other is of a painted part.
+STOCK, OTHERS, MACHINED = range(500, 700), range(700, 1000), range(1000, 1200)
 
 
 def generated_mesh(seed):
-    """A part of one of seventeen kinds, about 110 mm across."""
+    """A part of one of twenty-one kinds, about 110 mm across."""
+    if seed in MACHINED:
+        return (_fitting, _sink, _housing, _flange)[seed % 4](random.Random(seed).uniform)
     if seed in STOCK:
         return tabletop.stock_part(seed)
     if seed in OTHERS:
@@ -77,6 +80,44 @@ def _crank(draw, _):
     across = rotations.about("z", torch.tensor(draw(70, 110)))
     head = rod(draw(20, 32), draw(6, 10)).moved((-45, draw(4, 16), 0), across)
     return pt.Mesh.join([rod(50, draw(2, 4)), head])
+
+
+def _fitting(draw):
+    """A hexagon between a grooved tube and a cone."""
+    bore, radius, cone = draw(5, 10), draw(16, 26), draw(20, 45)
+    ends = torch.linspace(-draw(25, 45), 0, int(draw(4, 9))).tolist()
+    grooves = [(x, radius - 4 * (i % 2)) for i, pair in enumerate(pairwise(ends)) for x in pair]
+    profile = [(ends[0], bore), *grooves, (12, radius), (12 + cone, bore + 3), (12 + cone, bore)]
+    nut = [(0, radius - 5), (0, 1.5 * radius), (12, 1.5 * radius), (12, radius - 5)]
+    return pt.Mesh.join([lathe([*profile, profile[0]], 0.7, 32), lathe([*nut, nut[0]], 0.7, 6)])
+
+
+def _sink(draw):
+    """A plate with fins."""
+    wide, high = draw(45, 65), draw(12, 30)
+    places = torch.linspace(-38, draw(10, 38), int(draw(3, 7))).tolist()
+    fins = [box((4, wide, high), 0.7).moved((x, 0, -high / 2)) for x in places]
+    return pt.Mesh.join([box((85, wide, 8), 0.7), *fins])
+
+
+def _housing(draw):
+    """An open box with bosses and a socket."""
+    long, wide, high = draw(70, 85), draw(40, 60), draw(18, 35)
+    walls = [box((long, 4, high), 0.7).moved((0, side * wide / 2, -high / 2)) for side in (-1, 1)]
+    walls += [box((4, wide, high), 0.7).moved((side * long / 2, 0, -high / 2)) for side in (-1, 1)]
+    bosses = [peg(draw(4, 8), draw(10, 35), 0.7, draw(-28, 28), draw(-14, 14), 0) for _ in range(3)]
+    socket = box((draw(15, 40), draw(12, 30), draw(14, 30)), 0.7).moved((draw(-20, 20), 0, 7))
+    return pt.Mesh.join([box((long, wide, 4), 0.7), *walls, *bosses, socket])
+
+
+def _flange(draw):
+    """A stepped disc with a bore and a ring of studs."""
+    bore, hub, high, count = draw(6, 12), draw(18, 26), draw(15, 40), int(draw(3, 7))
+    profile = [(0, bore), (0, 46), (8, 46), (8, hub), (high, hub), (high, bore), (0, bore)]
+    disc = lathe(profile, 0.7, 36).moved(rotation=rotations.about("y", torch.tensor(90.0)))
+    stud = peg(draw(4, 6), draw(5, 14), 0.7, 36, 0, -8, sides=6)
+    turns = rotations.about("z", torch.arange(count) * (360 / count))
+    return pt.Mesh.join([disc, *(stud.moved(rotation=turn) for turn in turns)])
 
 
 def polished(mesh, rotation, seed):
