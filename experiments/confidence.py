@@ -3,8 +3,8 @@
 python experiments/confidence.py WORK [--data FOLDER] [--write]
 
 WORK keeps the models and the hypotheses between runs; delete it after the search has changed.
-With FOLDER, half of LM-O's objects and some piles join the fit; LM-O's other half and YCB-Video
-are checked.
+With FOLDER, half of LM-O's objects, its clutter and some piles join the fit; LM-O's other half and
+YCB-Video are checked.
 """
 
 import argparse
@@ -33,7 +33,7 @@ TERMS = {
     "outline": "bias size mono shown creases outline_peak outline_contrast outline_gaps"
     " outline_clutter outline_regions outline_misses crease_peak key_gaps key_regions shading hues"
     " distance_doubt depth_known depth_agrees depth_through depth_hidden depth_steps"
-    " depth_runs_on depth_misses depth_absent",
+    " depth_runs_on depth_misses depth_absent faint_creases shaded_creases log_shading",
 }
 TERMS["mesh"] = (
     f"{TERMS['outline']} closeness fit detail area painted unlike painted_fit painted_detail"
@@ -289,19 +289,6 @@ def fit(table):
     return weights().detach()
 
 
-def levelled(weights, names, *sets):
-    """The `weights` with the bias of parts without colour that suits the `sets` of frames equally.
-
-    Generated clutter is made of discs and bars, which imitate a plain part more than real clutter
-    does, and the few real frames of such parts are outvoted in the `fit`.
-    """
-    plain = ([rows for rows in frames if rows and "painted" not in rows[0]] for frames in sets)
-    tables = [Table(frames, names) for frames in plain]
-    shift = torch.tensor([(name == "bias") - (name == "painted") for name in names])
-    trials = (weights + shift * tenths / 10 for tenths in range(-20, 21))
-    return min(trials, key=lambda trial: sum(table.loss(trial) for table in tables))
-
-
 def report(name, table, weights, chart):
     """Print how the scores bear out, and add their reliability to the `chart`."""
     score, right = table.winners(weights)
@@ -342,8 +329,10 @@ def main():
     }
     if given.data:
         sets["mesh"]["fitted"] += 2 * real("lmo", LMO_TUNING)  # Real frames are few.
-        piled = gathered("piled", piled_frames, (1, 2, 3, 7), given.data / "piles", work)
-        sets["mesh"]["fitted"] += piled
+        piles, lmo = ((given.data / name, work) for name in ("piles", "lmo"))
+        sets["mesh"]["fitted"] += gathered("piled", piled_frames, (1, 2, 3, 7), *piles)
+        sets["mesh"]["fitted"] += gathered("absent", absent_frames, FITTED, *lmo)
+        sets["mesh"]["unseen parts"] += gathered("absent", absent_frames, UNSEEN, *lmo)
         sets["mesh"]["LM-O's other half"] = real("lmo", (5, 8, 10, 12))
         sets["mesh"]["YCB-Video"] = real("ycbv", (1, 2, 3, 5, 6, 8, 9, 13, 14, 21))
     sets["outline"] = {
@@ -356,10 +345,6 @@ def main():
     for kind, groups in sets.items():
         names = TERMS[kind].split()
         weights = fit(Table(groups.pop("fitted"), names))
-        if given.data and kind == "mesh":
-            weights = levelled(
-                weights, names, gathered("tabletop", tabletop_frames, FITTED, work), piled
-            )
         fitted[kind] = {n: round(w, 3) for n, w in zip(names, weights.tolist(), strict=True)}
         fitted[kind] |= {"rivalry": RIVALRY} if kind == "mesh" else {}
         print(fitted[kind])

@@ -12,6 +12,7 @@ from posetorch.localizer.scene import Scene
 
 _FITS = (0.05, 0.999)  # Beyond these, a fit says no more, and its logarithms would be infinite.
 _SUREST = 0.01  # Likewise for an agreement this near to 0 or 1.
+_UNSHADED = 0.02  # The `shading` that a flat patch gets by chance.
 _SILHOUETTE = 0.4  # The alpha at which a blurred outline ends.
 
 
@@ -86,12 +87,24 @@ def agreement(judge: Judge, measures: dict[str, Tensor]) -> Tensor:
     return fit ** power.clamp_min(0.5).lerp(constants.like(power, 0.5), flawless)
 
 
+def relief(measures: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Creases speak for a pose only as far as the image shows them, as edges and as shading."""
+    creases, shading = measures["creases"], measures["shading"]
+    return {
+        "faint_creases": creases * measures["crease_gaps"],
+        "shaded_creases": 3 * creases * shading,  # So that it varies as much as the others.
+        "log_shading": (shading + _UNSHADED).log(),
+    }
+
+
 def terms(judge: Judge, measures: dict[str, Tensor]) -> dict[str, Tensor]:
     """The `measures`, and the functions of them that the log odds are linear in."""
     tuning, one = judge.tuning, torch.ones_like(measures["fit" if "fit" in measures else "size"])
     derived = {"bias": one}
     if sum(plane.drift > 0 for plane in judge.planes) == 1:  # Regions differ less without hues.
         derived["mono"] = one
+    if "shading" in measures:
+        derived |= relief(measures)
     if "fit" not in measures:  # The mesh alone has judged.
         return measures | derived
     fit, detail = measures["fit"], measures["detail"].clamp(0, tuning.enough_detail)

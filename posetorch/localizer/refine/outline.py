@@ -177,7 +177,6 @@ def measures(lines: Lines, tuning: Fitting) -> dict[str, Tensor]:
         "outline_clutter": mean(sharp.mean(dim=-1), outer),
         "outline_regions": mean(region, outer),
         "crease_peak": mean(peak - chance / 2, inner, tuning.few),
-        "crease_contrast": mean(contrast, inner, tuning.few),
         "crease_gaps": mean((contrast + 0.1).log(), inner, tuning.few),
         "creases": inner.mean(dim=-1),
         "shown": lines.shown.mean(dim=-1),
