@@ -289,6 +289,19 @@ def fit(table):
     return weights().detach()
 
 
+def levelled(weights, names, *sets):
+    """The `weights` with the bias of parts without colour that suits the `sets` of frames equally.
+
+    Generated clutter is made of discs and bars, which imitate a plain part more than real clutter
+    does, and the few real frames of such parts are outvoted in the `fit`.
+    """
+    plain = ([rows for rows in frames if rows and "painted" not in rows[0]] for frames in sets)
+    tables = [Table(frames, names) for frames in plain]
+    shift = torch.tensor([(name == "bias") - (name == "painted") for name in names])
+    trials = (weights + shift * tenths / 10 for tenths in range(-20, 21))
+    return min(trials, key=lambda trial: sum(table.loss(trial) for table in tables))
+
+
 def report(name, table, weights, chart):
     """Print how the scores bear out, and add their reliability to the `chart`."""
     score, right = table.winners(weights)
@@ -330,8 +343,9 @@ def main():
     if given.data:
         sets["mesh"]["fitted"] += 2 * real("lmo", LMO_TUNING)  # Real frames are few.
         piles, lmo = ((given.data / name, work) for name in ("piles", "lmo"))
-        sets["mesh"]["fitted"] += gathered("piled", piled_frames, (1, 2, 3, 7), *piles)
-        sets["mesh"]["fitted"] += gathered("absent", absent_frames, FITTED, *lmo)
+        piled = gathered("piled", piled_frames, (1, 2, 3, 7), *piles)
+        absent = gathered("absent", absent_frames, FITTED, *lmo)
+        sets["mesh"]["fitted"] += piled + absent
         sets["mesh"]["unseen parts"] += gathered("absent", absent_frames, UNSEEN, *lmo)
         sets["mesh"]["LM-O's other half"] = real("lmo", (5, 8, 10, 12))
         sets["mesh"]["YCB-Video"] = real("ycbv", (1, 2, 3, 5, 6, 8, 9, 13, 14, 21))
@@ -345,6 +359,9 @@ def main():
     for kind, groups in sets.items():
         names = TERMS[kind].split()
         weights = fit(Table(groups.pop("fitted"), names))
+        if given.data and kind == "mesh":
+            generated = gathered("tabletop", tabletop_frames, FITTED, work)
+            weights = levelled(weights, names, generated, piled, absent)
         fitted[kind] = {n: round(w, 3) for n, w in zip(names, weights.tolist(), strict=True)}
         fitted[kind] |= {"rivalry": RIVALRY} if kind == "mesh" else {}
         print(fitted[kind])
