@@ -10,7 +10,7 @@ from scipy.stats import chi2
 from torch.nn import functional
 
 import posetorch as pt
-from posetorch.datasets import parts, tabletop
+from posetorch.datasets import parts, scenes, tabletop
 from posetorch.datasets.tabletop import CAMERA, Conditions
 from posetorch.geometry import perspective, rotations
 from posetorch.localizer.model.shape import MOST_FACES, make_shape
@@ -278,3 +278,11 @@ def test_slivers_that_cannot_be_collapsed_do_not_cost_the_rest_its_shape():
     fewer = decimated(pt.Mesh(fine.vertices, fine.faces), 3000)
     assert len(fewer.faces) < len(fine.faces) / 3
     assert trimesh.Trimesh(fewer.vertices, fewer.faces).volume == pytest.approx(fine.volume, 0.005)
+
+
+def test_a_part_with_many_creases_is_not_seen_in_flat_discs():
+    steps = [(x, 30 - 3 * step) for step in range(7) for x in (6 * step - 21, 6 * step - 15)]
+    cone = lathe([(-21, 8), *steps, (21, 8), (-21, 8)], 0.7, 32)
+    plain = pt.Mesh(cone.vertices, cone.faces, closed=True)
+    model = pt.Localizer.from_mesh(plain, CAMERA, distance=450, count=400)
+    assert not model.predict(scenes.clutter(8, (240, 320))).found.any()

@@ -54,7 +54,10 @@ def _replaced(verdict: Verdict, row: int, place: list[int], fit: Fit, tuning: Sy
     logs = (fit.unexplained + tuning.least).log()
     leader = each_tensor(lambda field: field[row, place[0]], verdict)._replace(rigid=fit.pose)
     leader.measures["outlying"] = lost = tuning.outlying * fit.outlying[0].relu()
-    leader.measures["odds"] = leader.measures["odds"] - lost - tuning.rivalry * (logs - logs[0])
+    won = tuning.flawless[1] * (math.log(tuning.flawless[0]) - logs[0]).relu()
+    leader.measures["odds"] = (
+        leader.measures["odds"] + won - lost - tuning.rivalry * (logs - logs[0])
+    )
     at = tuple(uploaded([[row] * len(place), place], logs, torch.int64))
     return each_tensor(lambda field, own: field.index_put(at, own), verdict, leader)
 

@@ -130,6 +130,8 @@ class Synthesis(Record, kind="tuning.synthesis"):
     outlying: float = 1.5  # Those against a place for a unit of `Fit.outlying`,
     harmless: float = 0.003  # which is drawn towards 0 as if this share more were left everywhere.
     forgiven: float = 1.5  # A real part loses about this many, which is no cause to search on.
+    # Hardly a wrong pose leaves under this share, so each factor e less gains these log odds.
+    flawless: tuple[float, float] = (0.002, 1.5)
 
 
 @dataclass(frozen=True)
