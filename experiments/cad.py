@@ -23,6 +23,7 @@ from real import (
     retuned,
     teach,
 )
+from scipy.optimize import linear_sum_assignment
 from scipy.spatial.transform import Rotation
 from scipy.stats import chi2
 from torch.nn import functional
@@ -148,7 +149,8 @@ def piles(folder, work):
                 truths.get(int(name), torch.zeros(0, 4, 4)),
             )
             near = is_outlined(model, own, true, camera)
-            tally = torch.tensor([len(true), near.any(0).sum(), (~near.any(1)).sum()])
+            hits = int(near[linear_sum_assignment(near, maximize=True)].sum())  # One pose for each.
+            tally = torch.tensor([len(true), hits, len(own) - hits])
             counts[int(row >= PILES_FITTED), index] += tally
     for name, (true, hit, false) in zip(parts, counts.sum(dim=0).tolist(), strict=True):
         print(f"{folder.name}, object {name}: {hit} of {true} found, and {false} false")
