@@ -12,8 +12,6 @@ from posetorch.datasets import axle, parts, tabletop
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
-if not torch.cuda.is_available():  # Triton reads this when it is first imported.
-    os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:  # Each worker has one core, as have its subprocesses.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -85,11 +84,10 @@ def _compiled(function: Function, given: list[Tensor], options: dict[str, Any]) 
     """It is first traced to plain operators, which fails if it waits for the device."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    lowered = import_module("posetorch.core.lowering").DECOMPOSITIONS if given[0].is_cuda else None
     options = {"fullgraph": True, "dynamic": False} | options
     if "mode" in options:
         options["mode"] = _WITHOUT_REPLAYS.get(options["mode"], options["mode"])
-    compiled = torch.compile(make_fx(function, lowered)(*given).forward, **options)
+    compiled = torch.compile(make_fx(function)(*given).forward, **options)
     with warnings.catch_warnings():  # An FFT runs as it does uncompiled, which is as meant.
         warnings.filterwarnings("ignore", "Torchinductor does not support code generation")
         warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")
