@@ -32,7 +32,7 @@ _RUN = 16  # The most of those pixels that are followed across an edge.
 _SLACK = 1.5  # Pixels by which a point that is seen may lie behind the depth map.
 _GRAZING = 0.25  # The cosine under which a sensor measures a surface badly.
 _FLIPS = 4  # A body of revolution with a handle has three quarter turns, and one upside down.
-_CHUNK = 2**21  # Faces and pixels that are drawn at once.
+_CHUNK = 2**21  # Faces, edges and pixels that are drawn at once.
 
 
 @dataclass
@@ -90,7 +90,8 @@ def make_shape(mesh: Mesh, up: str, pivot: Tensor, distance: float | None) -> Sh
     edges, surface = MeshEdges.of(exact), scattered(exact, _POOL, seed=0)[:, :6]
     focal = (_SIDE / 2 - 2) * math.sqrt(away**2 - radius**2) / radius
     drawn, tables = simplified(solid, DRAWN_FACES), []
-    for some in turns.split(max(1, _CHUNK // (4 * len(exact.faces) + _SIDE**2))):
+    each = 4 * len(drawn.faces) + 2 * len(edges.start) + _SIDE**2
+    for some in turns.split(max(1, _CHUNK // each)):
         views = _Views.of(drawn, some, away, focal)
         tables.append((*_edge_points(views, edges, solid.closed), _surface_points(views, surface)))
     points, runs, facing = map(torch.cat, zip(*tables, strict=True))

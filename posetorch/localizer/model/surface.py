@@ -13,6 +13,7 @@ _CREASE = math.radians(30)  # Faces that meet at more than this are shaded apart
 _FIRST_VOXELS, _COARSER = 160, 0.8  # Along the longest side; and from one try to the next.
 _NORMAL_STEPS = 1.5  # For each unit of a normal's components: about one for each crease.
 _AGGRESSIVENESS = 2  # Slivers do not collapse; at the default of 7, the rest is ruined instead.
+_MOST_REDUCTION = 6  # Collapsing further takes longer than the faces that it spares would.
 _DENSE, _AVERAGED = 40_000, 16  # So many of so many points lie within about 3% of the radius.
 _OTHER_SIDE = -0.5  # The cosine between normals from which a point is on a plate's other side.
 
@@ -42,7 +43,7 @@ def simplified(mesh: Mesh, most: int) -> Mesh:
 
 
 def decimated(mesh: Mesh, most: int) -> Mesh:
-    """The mesh's geometry in `most` faces, or in as many more as its shape needs.
+    """The mesh's geometry in `most` faces; a huge or intricate one keeps more.
 
     Edges are collapsed in the order of their quadric errors, which adds no creases.
     """
@@ -53,7 +54,8 @@ def decimated(mesh: Mesh, most: int) -> Mesh:
     vertices, faces = _welded(mesh)
     middle, span = vertices.mean(dim=0), vertices.std(dim=0).norm()  # Its tolerances are absolute.
     given = ((vertices - middle) / span).numpy(), faces.numpy()
-    points, kept = simplify(*given, target_count=most, agg=_AGGRESSIVENESS)
+    count = max(most, len(faces) // _MOST_REDUCTION)
+    points, kept = simplify(*given, target_count=count, agg=_AGGRESSIVENESS)
     return Mesh(torch.from_numpy(points) * span + middle, kept, closed=mesh.closed)
 
 
