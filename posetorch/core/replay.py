@@ -2,7 +2,6 @@
 
 import gc
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -31,9 +30,8 @@ _studio = cache(_Studio)
 @contextmanager
 def _recordable() -> Iterator[None]:
     """Without MAGMA, which waits for the device, and the collector, which may free a graph."""
-    with warnings.catch_warnings(action="ignore"):  # That choosing a library is experimental.
-        library, collecting = torch.backends.cuda.preferred_linalg_library(), gc.isenabled()
-        torch.backends.cuda.preferred_linalg_library("cusolver")
+    library, collecting = torch.backends.cuda.preferred_linalg_library(), gc.isenabled()
+    torch.backends.cuda.preferred_linalg_library("cusolver")
     gc.disable()
     try:
         yield
