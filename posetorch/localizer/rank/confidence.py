@@ -87,7 +87,7 @@ def agreement(judge: Judge, measures: dict[str, Tensor]) -> Tensor:
     return fit ** power.clamp_min(0.5).lerp(constants.like(power, 0.5), flawless)
 
 
-def relief(measures: dict[str, Tensor]) -> dict[str, Tensor]:
+def _relief(measures: dict[str, Tensor]) -> dict[str, Tensor]:
     """Creases speak for a pose only as far as the image shows them, as edges and as shading."""
     creases, shading = measures["creases"], measures["shading"]
     return {
@@ -104,7 +104,7 @@ def terms(judge: Judge, measures: dict[str, Tensor]) -> dict[str, Tensor]:
     if sum(plane.drift > 0 for plane in judge.planes) == 1:  # Regions differ less without hues.
         derived["mono"] = one
     if "shading" in measures:
-        derived |= relief(measures)
+        derived |= _relief(measures)
     if "fit" not in measures:  # The mesh alone has judged.
         return measures | derived
     fit, detail = measures["fit"], measures["detail"].clamp(0, tuning.enough_detail)

@@ -158,6 +158,7 @@ def measures(lines: Lines, tuning: Fitting) -> dict[str, Tensor]:
     peak, chance = there / (there + usual), 1 - tuning.noise**2 / 4 / usual
     sharp = (strength / (strength + 4 * tuning.noise**2)).sqrt_()
     contrast = sharp[..., _REACH - 1 : _REACH + 2].amax(dim=-1)
+    gaps = (contrast + 0.1).log()
     region = _regions(lines)[..., _REACH] / lines.runs.clamp_max(_REGION).sum(dim=-1).clamp_min(1)
 
     def mean(values: Tensor, weights: Tensor, prior: float = 1.0) -> Tensor:
@@ -169,15 +170,15 @@ def measures(lines: Lines, tuning: Fitting) -> dict[str, Tensor]:
     normal = normal + (normal.diagonal(dim1=2, dim2=3) * _DAMPING + 1e-9).diag_embed()
     key = (rows.mT * torch.linalg.solve_ex(normal, rows.mT).result).sum(dim=2).square()
     return {
-        "key_gaps": mean((contrast + 0.1).log(), key, 1e-9),
+        "key_gaps": mean(gaps, key, 1e-9),
         "key_regions": mean(region, key, 1e-9),
         "outline_peak": mean(peak, outer),
         "outline_contrast": mean(contrast, outer),
-        "outline_gaps": mean((contrast + 0.1).log(), outer),
+        "outline_gaps": mean(gaps, outer),
         "outline_clutter": mean(sharp.mean(dim=-1), outer),
         "outline_regions": mean(region, outer),
         "crease_peak": mean(peak - chance / 2, inner, tuning.few),
-        "crease_gaps": mean((contrast + 0.1).log(), inner, tuning.few),
+        "crease_gaps": mean(gaps, inner, tuning.few),
         "creases": inner.mean(dim=-1),
         "shown": lines.shown.mean(dim=-1),
     }
