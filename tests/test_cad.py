@@ -184,6 +184,15 @@ def test_symmetries_are_the_groups_of_known_solids():
     assert orders == [4, 12, 24, 180, 1]
 
 
+@pytest.mark.parametrize("facets", [20, 32, 50])
+def test_a_hexagon_on_a_faceted_shaft_has_its_six_turns(facets):
+    shaft = lathe([(-40, 0), (-40, 20), (0, 20), (0, 0)], 0.7, facets)
+    head = lathe([(0, 0), (0, 30), (12, 30), (12, 0)], 0.7, 6)
+    found = find_symmetries(pt.Mesh.join([shaft, head]))[:, None, :3, :3]
+    near = rotations.geodesic(found, rotations.about("x", torch.arange(6) * 60)) < 1.5
+    assert len(found) == 6 and near.any(dim=0).all()
+
+
 def test_only_a_near_body_of_revolution_has_spins_and_they_are_about_its_axis():
     shaft = lathe([(-45, 0), (-45, 25), (10, 25), (20, 15), (45, 15), (45, 0)], 0.7)
     keyed = pt.Mesh.join([shaft, peg(6, 35, 0.7, -20, 0, 0)])
