@@ -121,6 +121,33 @@ def test_a_doubtful_track_gives_way_to_the_part(figurine):
     assert near(poses, truths[1]).tolist() == [[False, True]]
 
 
+def test_a_look_alike_in_the_scenery_does_not_take_the_place_of_a_part_that_left(figurine):
+    (mesh, model), other = figurine(1), figurine(2)[0]
+    rows = [[(0, 70, 30, 90, 0, 520), (20, 40, 0, -80 - 900 * (t > 1), 0, 540)] for t in range(3)]
+    frames = film([other, mesh], torch.stack([placed(*row) for row in rows]), 0)
+    model = copy.deepcopy(model)
+    model.min_score = 0
+    model.min_score = float(model.predict(frames[2]).score) / 2
+    assert pt.Tracker(model, counts=1).step(frames[2]).found.all()
+    tracker = pt.Tracker(model, counts=1)
+    assert [tracker.step(frame).found.item() for frame in frames] == [True, True, False]
+
+
+def test_a_printed_can_is_followed_as_it_spins_in_place():
+    profile = [(-40, 0), *((x, 30) for x in range(-40, 41, 4)), (40, 0)]
+    mesh = lathe(profile, 0.7, 64)
+    waves = torch.tensor([[0.11, 0.02, -0.07], [0.09, -0.13, 0.05], [0.03, 0.1, 0.14]])
+    mesh = mesh.replace(colors=0.5 + 0.4 * (mesh.vertices @ waves).sin())
+    model = pt.Localizer.from_mesh(mesh, CAMERA, distance=520, count=500)
+    truths = placed(*[(0, 30, 20, 0, 0, 520)] * 14)
+    truths[:, :3, :3] @= rotations.about("x", 12 * (torch.arange(14) / 2.5).cos())
+    tracker, errors = pt.Tracker(model, counts=1), []
+    tracker.start(pt.Poses(matrix=truths[:1]))
+    for frame, truth in zip(film([mesh], truths[:, None]), truths, strict=True):
+        errors.append(rotations.geodesic(tracker.step(frame).matrix[0, :3, :3], truth[:3, :3]))
+    assert model.state.shape.spins is not None and max(errors) < 2
+
+
 def test_only_what_changed_is_searched_again_but_not_for_ever():
     before = scenes.clutter(1, (240, 320)) / 255
     watch, nothing = Watch(), Instances((240, 320), 0.5, [1])

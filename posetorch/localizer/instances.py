@@ -114,9 +114,13 @@ class Instances:
             mask[candidate.blocks] += candidate.score >= least
         return mask.view(self._shape).clamp_max_(1)
 
+    def in_blocks(self, plane: Tensor) -> Tensor:
+        """(h, w) from a `plane` of the frame at any resolution."""
+        return filters.resize(plane[None, None], self._shape)[0, 0]
+
     def skip(self, mask: Tensor | None) -> None:
-        """Look for no new instance where a `mask` (h, w) of the frame, at any resolution, is 1."""
-        self.skipped = None if mask is None else filters.resize(mask[None, None], self._shape)[0, 0]
+        """Look for no new instance where a `mask` of the frame is 1."""
+        self.skipped = None if mask is None else self.in_blocks(mask)
 
     def closed(self, least: float) -> Tensor:
         """(h, w) 1 for the blocks that are `claimed` or `skipped`."""

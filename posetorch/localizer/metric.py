@@ -148,7 +148,11 @@ def _fitted(
     far = _FAR * part.shape.radius
     start = Rigid(start.rotation.nan_to_num(), start.point.nan_to_num(far, far, far))
     rounds = tuning.fitting.rounds[-schedule.rounds :]
-    rigid, information, measures = fit_to_mesh(part.shape, sight, start, rounds, tuning.fitting)
+    # Without the appearance, only the shading tells how a nearly round part has turned.
+    shaded = scene is None and part.shape.spins is not None
+    rigid, information, measures = fit_to_mesh(
+        part.shape, sight, start, rounds, tuning.fitting, shaded
+    )
     hypotheses, angles = apparent(pipeline, sight, rigid, valid)
     untaught = _untaught(pipeline, angles)
     size = hypotheses.pose[..., 5] + pipeline.log_radius

@@ -1,6 +1,7 @@
 """`Tracker`: instances that are followed from frame to frame."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -27,6 +28,16 @@ _MOMENTUM = 0.7  # Of the last turn. All of it would keep a turn going that the 
 # whole frame's guesses, which chance flatters more than one guess at the expected place.
 _CONTINUED = 1.5
 _DROP = 0.25  # A score that falls by this in one frame may be of a pose that lags behind.
+# Log odds against a new instance in what was there while all the `counts` were held elsewhere;
+_SCENERY = 3.0
+_UNCHANGED = 0.8  # that is, this share of it.
+# A track that is found again may be a look-alike. To be sure, it must come within these log odds of
+# its own best, or reach this score.
+_OWN_LEVEL = (3.0, 0.99)
+
+
+def _shifted(score: float, odds: float) -> float:
+    return score / (score + (1 - score) * math.exp(-odds))
 
 
 @dataclass(eq=False)
@@ -36,6 +47,7 @@ class Track:
     Attributes:
         pose, earlier: (6,) its pivot's when it was last seen, and in the frame before that.
         lost: For how many frames it has not been seen.
+        score, best: Its last, and its highest.
         sure: Whether it has had a score beyond doubt since it was last found.
     """
 
@@ -45,6 +57,7 @@ class Track:
     earlier: Tensor | None = None
     lost: int = 0
     score: float = 1.0
+    best: float = 0.0
     sure: bool = False
 
     def expected(self) -> Tensor:
@@ -115,7 +128,9 @@ class Tracker:
             # One that was never sure may be clutter, which must not keep the part's place.
             proven = [track.part for track in held if self._sure(track, held[track])]
             full = all(proven.count(part) == count for part, count in enumerate(counts))
-            if not full and self._watch.due(frames, frame, urgent, bool(lost)):
+            if full:
+                self._watch.rest(frames, frame)
+            elif self._watch.due(frames, frame, urgent, bool(lost)):
                 self._search(searches, frames, frame)
             return self._settle(frame, lenses)
 
@@ -162,8 +177,7 @@ class Tracker:
         moving, shape = [t for t in tracks if t.earlier is not None], search.pipeline.part.shape
         brief = tuning.followed
         if search.meshed and shape is not None:
-            outlined = shape.looks is not None and shape.spins is None
-            brief = tuning.outlined if outlined else tuning.meshed_followed
+            brief = tuning.meshed_followed if shape.looks is None else tuning.outlined
         self._refine(search, moving, [track.expected() for track in moving], frame, brief)
         scores = {candidate.start: candidate.score for candidate in reversed(frame.candidates)}
         least = self._models[tracks[0].part].min_score if tracks else 0
@@ -184,7 +198,8 @@ class Tracker:
     def _sure(self, track: Track, candidate: Candidate) -> bool:
         """`Track.sure`, once the `candidate` is its next pose."""
         least = self._models[track.part].state.tuning.confidence.sure
-        return candidate.score >= least or (track.sure and not track.lost)
+        own = min(_shifted(track.best, -_OWN_LEVEL[0]), _OWN_LEVEL[1])
+        return candidate.score >= max(least, own) or (track.sure and not track.lost)
 
     def _search(self, searches: Sequence[Search], frames: Frames, frame: Instances) -> None:
         """Search the frame, and give each new instance the nearest track that is free."""
@@ -192,6 +207,11 @@ class Tracker:
         lenses = [search.camera for search in searches]
         frame.skip(self._watch.still(frames, frame))
         detection.search_all(self._models, frames, lenses, [frame], detection.EVEN)
+        if (scenery := self._watch.scenery(frames, frame)) is not None:
+            for candidate in (c for c in frame.candidates if c.start is None):
+                if scenery[candidate.blocks].mean() > _UNCHANGED:
+                    candidate.score = _shifted(candidate.score, -_SCENERY)
+            frame.add([])
         held = self._held(frame)
         new = [c for c in self._instances(frame) if c not in held.values()]
         pairs = [(t, c) for t in self._tracks if t not in held for c in new if c.part == t.part]
@@ -224,6 +244,7 @@ class Tracker:
                 track.earlier = None if track.lost else track.pose
                 track.pose, track.score = held[track].pose, held[track].score
                 track.sure = self._sure(track, held[track])
+                track.best = max(track.best, track.score)
             track.lost = 0 if track in held else track.lost + 1
         tracks = self._tracks = [track for track in self._tracks if track.lost <= _PATIENCE]
         poses = detection.tabled([held.get(track) for track in tracks], models, lenses)

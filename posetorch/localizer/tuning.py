@@ -83,6 +83,7 @@ class Fitting(Record, kind="tuning.fitting"):
     depth_noise: float = 0.001  # Of the distance.
     depth_slack: float = 1.5  # Steps that a round adds to it, for the pose's own error.
     depth_weight: float = 1.0  # Of a surface point, beside an edge point.
+    shading_weight: float = 0.3  # Likewise of a tone. With more, a lamp's error tilts a thin part.
     agreeing: float = 1.5  # Deviations within which depth bears a pose out.
     contradiction: float = 0.3  # Depth this far off the apparent size, in log, is another thing's.
     # Errors along an outline are not independent, so the covariance is this many times wider;
@@ -366,8 +367,9 @@ class Tuning(Record, kind="tuning"):
         meshed, meshed_boxed, meshed_instances: For `scaled`, `boxed` and `instances`, given a mesh.
         given: For a rough pose.
         spun: Chooses among the turns of a part that is nearly a body of revolution.
-        followed, meshed_followed: For the pose that a tracker expects; and given a mesh.
-        outlined: The same by the mesh alone, for a part whose outline fixes its pose.
+        followed, meshed_followed: For the pose that a tracker expects; and given a mesh without
+            `Shape.looks`.
+        outlined: The same by the mesh alone.
     """
 
     proposing: Proposing = field(default_factory=Proposing)

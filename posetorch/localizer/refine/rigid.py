@@ -32,12 +32,18 @@ class Fitted(NamedTuple):
 
 
 def fit_to_mesh(
-    shape: Shape, sight: Sight, pose: Rigid, rounds: tuple[float, ...], tuning: Fitting
+    shape: Shape,
+    sight: Sight,
+    pose: Rigid,
+    rounds: tuple[float, ...],
+    tuning: Fitting,
+    shaded: bool,
 ) -> Fitted:
     """Each of the `rounds` finds where the image and the depth put the mesh's points.
 
-    A round is the spacing of its samples, in radii. The outline's and the depth's costs add,
-    and the solver takes a step in the tangent space of the round's pose.
+    A round is the spacing of its samples, in radii. The costs of the outline, of the depth and,
+    if `shaded`, of the shading add, and the solver takes a step in the tangent space of the
+    round's pose.
     """
     offset = turned = torch.zeros_like(pose.point)
     swell = offset[..., :1]  # The pixels by which shading and blur move the whole outline.
@@ -53,13 +59,18 @@ def fit_to_mesh(
         rows = rows + functional.pad(outwards * swell[:, :, None], (0, 6))
         rows = torch.cat([functional.pad(rows, (0, 2)), outwards], dim=3)
         rows = rows * min(1, tuning.converged / spacing)
+        points = surface.facing(shape, view, _FITTED_POINTS)
         if sight.depth is not None:
-            points = surface.facing(shape, view, _FITTED_POINTS)
             ranges = surface.read_ranges(shape, sight, pose, points, offset)
             deviation = surface.tolerance(shape, pose, spacing, tuning)
             gaps, known = surface.residuals(ranges, deviation)
             rows = torch.cat([rows, functional.pad(gaps, (0, 1))], dim=2)
             weights = torch.cat([weights, known * tuning.depth_weight], dim=2)
+        if shaded:
+            tones = shading.read_tones(shape, sight, pose, points, points >= 0, 2 * spacing)
+            unlike, telling = shading.residuals(tones, pose, tuning)
+            rows = torch.cat([rows, functional.pad(unlike, (0, 3))], dim=2)
+            weights = torch.cat([weights, telling], dim=2)
         held = torch.cat([turned, torch.zeros_like(turned), offset[..., :2], swell], dim=2)
         step, curvature = _solved(rows, weights, _prior(shape, tuning, rows), held)
         turned = turned.add(step[..., :3], alpha=tuning.anchor)
@@ -82,7 +93,7 @@ def fit_to_mesh(
         aside = offset.norm(dim=2) * sight.camera.focal / pose.point[..., 2]
         measures["misaligned"] = aside if sight.moved is None else aside + sight.moved[:, None]
     if shape.looks is not None:
-        measures |= shading.measures(shape, sight, pose, points, shown)
+        measures |= shading.measures(shading.read_tones(shape, sight, pose, points, shown))
     # The prior only kept the steps short: what no point fixes is hardly known.
     loosened = constants.like(curvature, *[1 - tuning.loose**-2] * 6, 0, 0, 0)
     curvature = curvature - (_prior(shape, tuning, curvature) * loosened).diag_embed()
