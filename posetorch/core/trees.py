@@ -42,6 +42,14 @@ def listed(tree: Any) -> list[Tensor]:
     return tensors
 
 
+def _first(tree: Any) -> Tensor:
+    """`listed(tree)[0]`, without a walk through the others where that can be spared."""
+    head = tree
+    while isinstance(head, tuple) and head:
+        head = head[0]
+    return head if isinstance(head, Tensor) else listed(tree)[0]
+
+
 def refilled[T](tree: T, tensors: Iterable[Tensor]) -> T:
     """`tree` with `tensors` in the place of its own."""
     fresh = iter(tensors)
@@ -50,15 +58,15 @@ def refilled[T](tree: T, tensors: Iterable[Tensor]) -> T:
 
 def rows_of[T](tree: T, rows: list[int]) -> T:
     """Those `rows` of each tensor in a `tree`."""
-    index = uploaded(rows, listed(tree)[0], torch.int64)
+    index = uploaded(rows, _first(tree), torch.int64)
     return each_tensor(lambda tensor: tensor[index], tree)
 
 
 def fetched[T](tree: T) -> T:
     """`tree` on the CPU, after one wait for the device. Its integers must be small."""
-    tensors = listed(tree)
-    if tensors[0].is_cpu:
+    if _first(tree).is_cpu:
         return tree
+    tensors = listed(tree)
     packed = torch.cat([tensor.flatten() for tensor in tensors]).cpu()
     pieces = iter(packed.split([tensor.numel() for tensor in tensors]))
     return each_tensor(lambda tensor: next(pieces).view(tensor.shape).to(tensor.dtype), tree)

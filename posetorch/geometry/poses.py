@@ -94,6 +94,10 @@ class Poses:
 
     def __init__(self, **columns: Any) -> None:
         """Take each column as a tensor, array or list; a number serves every row."""
+        self._fill(columns, None)
+
+    def _fill(self, columns: dict[str, Any], count: int | None) -> None:
+        """Set `columns` of `count` rows; by default, as many as the first has."""
         for name in columns.keys() - _NAMES:
             choice("Poses", name, _NAMES)
         given = {
@@ -101,7 +105,8 @@ class Poses:
             for name, value in columns.items()
             if value is not None
         }
-        count = next((value.shape[0] for value in given.values() if value.ndim), 1)
+        if count is None:
+            count = next((value.shape[0] for value in given.values() if value.ndim), 1)
         for name, value in given.items():
             shape = (count, *_SHAPES.get(name, ()))
             column = value if value.ndim else value.repeat(count)
@@ -147,7 +152,7 @@ class Poses:
         return rotations.from_angles(*angles)
 
     def __len__(self) -> int:
-        return next((len(value) for value in self.columns.values()), 0)
+        return next((value.shape[0] for value in self.columns.values()), 0)
 
     def __getitem__(self, rows: Any) -> "Poses":
         rows = [rows] if isinstance(rows, int | np.integer) else rows
@@ -158,7 +163,10 @@ class Poses:
 
     def replace(self, **columns: Any) -> "Poses":
         """A copy with `columns` set, or removed where they are None."""
-        return Poses(**self.tensors() | columns)
+        kept, copy = {n: v for n, v in self.tensors().items() if n not in columns}, Poses()
+        vars(copy).update(kept)
+        copy._fill(columns, next((value.shape[0] for value in kept.values()), None))
+        return copy
 
     def to(self, device: torch.device | str) -> "Poses":
         """A copy on `device`."""

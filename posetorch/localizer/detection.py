@@ -119,16 +119,16 @@ def take_in(
         zip(finding.windows, verdict.ranking.tolist(), strict=True)
     ):
         frame, candidates = found[window.frame], []
-        for column, ranking in enumerate(rankings):
-            if ranking > -torch.inf and scores[row][column] >= least:
-                at = (row, column)
-                pixels = instances.covered(
-                    pose[at], finding.alphas[at], search.outcome.grid, level.cell, frame.block
-                )
-                own = (poses, row * width + column, verdict, verdict.true[at], scores[row][column])
-                candidates.append(
-                    Candidate(*own, ranking, frame.blocks(pixels), part, window.index)
-                )
+        columns = [c for c in range(width) if rankings[c] > -torch.inf and scores[row][c] >= least]
+        if not columns:
+            continue
+        given = (pose[row, columns], finding.alphas[row, columns], search.outcome.grid, level.cell)
+        for column, blocks in zip(
+            columns, frame.blocks(instances.covered(*given, frame.block)), strict=True
+        ):
+            own = (poses, row * width + column, verdict, verdict.true[row, column])
+            marks = (scores[row][column], rankings[column])
+            candidates.append(Candidate(*own, *marks, blocks, part, window.index))
         frame.add(candidates)
 
 
@@ -189,8 +189,26 @@ def _rounds(
         take_in(search, finding, found, part, kept)
         now = [len(found[window.frame].of(part, least)) for window in some]
         rows = [row for row in rows if before[row] < now[row] != found[0].counts[part]]
+        if schedule.spare is not None:
+            spare = _spare(finding, found, part, least, pipeline.part.radius)
+            rows = [row for row in rows if spare[some[row]] < schedule.spare]
         full = max(map(operator.sub, now, before)) > _FULL * finding.verdict.hypotheses.width
         times = min(2 * times, widest) if full else max(times // 4, 1)
+
+
+def _spare(
+    finding: Finding, found: Sequence[Instances], part: int, least: float, radius: float
+) -> dict[Window, float]:
+    """For each window, the share of a round that went to guesses under `least`, far from any instance."""
+    pose, shares = finding.verdict.hypotheses.pose, {}
+    poor = (finding.verdict.measures["score"] < least) & (finding.verdict.ranking > -torch.inf)
+    for window, guesses, spare in zip(finding.windows, pose, poor, strict=True):
+        if poses := [candidate.pose for candidate in found[window.frame].of(part, least)]:
+            taken = torch.stack(poses)
+            clear = torch.cdist(guesses[:, :2], taken[:, :2]) > radius * taken[:, 5].exp()
+            spare = spare & clear.all(dim=1)
+        shares[window] = float(spare.float().mean())
+    return shares
 
 
 def _claimed(frame: Instances, window: Window, least: float) -> Tensor:

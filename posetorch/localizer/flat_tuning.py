@@ -99,7 +99,7 @@ def tuning(proposing: Proposing, templates: Templates, sharp: bool, cell: float)
         thorough=_search(16, rivals, one),
         scaled=_search(24, rivals, one),
         boxed=_search(6, rivals, one),
-        instances=replace(_search(5, rivals, each), area=_PLACES),
+        instances=replace(_search(5, rivals, each), area=_PLACES, spare=0.2),
         given=Schedule((Stage(0, 6), Stage(1, 2), *one)),
         followed=Schedule((Stage(0, 3), *one)),
     )

@@ -45,6 +45,8 @@ class Hypotheses(NamedTuple):
 
 def taken(values: Tensor, columns: Tensor) -> Tensor:
     """The `columns` (n, j) of each row of `values` (n, k, ...)."""
+    if len(values) == 1:  # Whole rows are copied faster than they are gathered.
+        return values.index_select(1, columns[0])
     index = columns[(..., *[None] * (values.ndim - 2))].expand(-1, -1, *values.shape[2:])
     return values.gather(1, index)
 

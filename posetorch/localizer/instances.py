@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from posetorch.core import constants
 from posetorch.features import filters
-from posetorch.features.pyramid import homogeneous
 from posetorch.geometry.poses import Poses
 from posetorch.localizer.features import sampling
 from posetorch.localizer.hypotheses import Hypotheses
@@ -26,12 +26,22 @@ def alphas(part: Part, hypotheses: Hypotheses) -> Tensor:
     return level.covered(level.basis(hypotheses.pose[..., 3:5], hypotheses.chart))
 
 
-def covered(pose: Tensor, alpha: Tensor, grid: Tensor, cell: float, block: int) -> Tensor:
-    """(m, 2) pixels all over a part at `pose` (6,), from its `alphas` (M,) on the `grid`."""
-    count = math.ceil(_DENSITY * cell * float(pose[5].exp()) / block)
+def _dots(count: int, cell: float) -> Tensor:
     steps = ((torch.arange(count) + 0.5) / count - 0.5) * cell
-    points = grid[:, alpha >= alpha.max() / 2, None] + torch.cartesian_prod(steps, steps).T[:, None]
-    return (sampling.affine(pose) @ homogeneous(points.flatten(1))).T
+    return torch.cartesian_prod(steps, steps)
+
+
+def covered(poses: Tensor, alphas: Tensor, grid: Tensor, cell: float, block: int) -> Tensor:
+    """(k, m, 2) pixels all over a part at `poses` (k, 6), or NaN.
+
+    Its `alphas` (k, M) are of the `grid`.
+    """
+    count = math.ceil(_DENSITY * cell * float(poses[:, 5].max().exp()) / block)
+    inside = alphas >= alphas.amax(dim=1, keepdim=True) / 2
+    points = grid.T.where(inside[..., None], torch.nan)[:, inside.any(dim=0), None]
+    points = (points + constants.constant(grid, _dots, count, cell)).flatten(1, 2)
+    placed = sampling.affine(poses).mT
+    return placed[:, 2:].baddbmm(points, placed[:, :2])
 
 
 @dataclass(eq=False)
@@ -81,11 +91,13 @@ class Instances:
     def _shape(self) -> tuple[int, int]:
         return -(-self.size[0] // self.block), -(-self.size[1] // self.block)
 
-    def blocks(self, pixels: Tensor) -> Tensor:
-        """The blocks that have some of the `pixels` (m, 2)."""
+    def blocks(self, pixels: Tensor) -> list[Tensor]:
+        """For each row of `pixels` (k, m, 2), the blocks that have some of them."""
         rows, columns = self._shape
-        x, y = ((pixels + 0.5) / self.block).floor().long().T
-        return (y * columns + x)[(x >= 0) & (x < columns) & (y >= 0) & (y < rows)].unique()
+        x, y = ((pixels + 0.5) / self.block).floor_().unbind(dim=2)
+        within = (x >= 0) & (x < columns) & (y >= 0) & (y < rows)
+        numbers = x.long().add_(y.long(), alpha=columns)
+        return [own[kept].unique() for own, kept in zip(numbers, within, strict=True)]
 
     def add(self, candidates: Iterable[Candidate]) -> None:
         """Take in more candidates, and choose anew."""
