@@ -30,8 +30,6 @@ from posetorch.localizer.backbone.tuning import Guiding
 WEIGHTS = Path(pt.__file__).parent / "localizer" / "backbone" / "confidence.json"
 # Each term is multiplied by this, to suit `fit`'s ridge.
 TERMS = {"bias": 1.0, "unaided": 1.0, "pattern": 10.0, "coverage": 3.0}
-# Drawn over the image, five of LM-O's labels for these objects miss the part, where our pose fits.
-MISLABELLED = 0.04
 GENERATED, FRAMES = (100, 103, 104, 106), 10
 TILT, ROLL, DISTANCE = 30, 50, (380, 900)  # Of the generated parts.
 
@@ -92,7 +90,7 @@ def real_rows(folder, obj, work):
 def gathered(name, make, keys, work):
     """The frames that `make` gives for all the `keys`, as one table."""
     parts = (kept(work / f"backbone-{name}-{key}.pt", make, key, work) for key in keys)
-    return Table([frame for part in parts for frame in part], list(TERMS), MISLABELLED)
+    return Table([frame for part in parts for frame in part], list(TERMS))
 
 
 def fit_weights(folder, work, write):

@@ -214,10 +214,9 @@ def kept(file, make, *arguments):
 
 
 class Table:
-    """The frames' findings, padded to one shape. A share of the frames may be `mislabelled`."""
+    """The frames' findings, padded to one shape."""
 
-    def __init__(self, frames, names, mislabelled=0.0):
-        self.mislabelled = mislabelled
+    def __init__(self, frames, names):
         rows = [row for frame in frames for row in frame]
         self.frame = torch.tensor([i for i, frame in enumerate(frames) for _ in frame])
         width = max(len(row["right"]) for row in rows)
@@ -258,7 +257,6 @@ class Table:
         )
         choosing = (every / right.clamp_min(1e-20))[right > 1e-20].log().sum()
         score, correct = self.winners(weights)
-        score = score * (1 - self.mislabelled)
         scoring = functional.binary_cross_entropy(score, correct.float(), reduction="sum")
         return (choosing + scoring) / count
 
