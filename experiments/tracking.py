@@ -1,6 +1,6 @@
 """The tracker on generated films in clutter, and on a real one.
 
-python experiments/tracking.py WORK [--data FOLDER] [--frames 10000]
+python experiments/tracking.py WORK [--data FOLDER] [--frames 10000] [--seeds SEED...]
 
 WORK keeps the models between runs. With `--frames`, one film is repeated to watch the memory.
 """
@@ -61,9 +61,9 @@ def generated(seed, work, frames):
         verdicts += "." if not len(matrix) else "+" if right and index not in AWAY else "x"
     share, again = verdicts.count("+") / (FRAMES - len(AWAY)), verdicts[AWAY.stop :].find("+") + 1
     print(
-        f"part {seed}: right in {share:.0%} of its frames, wrong in {verdicts.count('x')}; found"
-        f" again in frame {again}; {1000 * statistics.median(seconds):.1f} ms a frame, and"
-        f" {max(seconds[1:]):.1f} s at most"
+        f"part {seed}: right in {share:.0%} of its frames, wrong in {verdicts.count('x')}"
+        f" ({verdicts.count('x', AWAY.start, AWAY.stop)} while away); found again in frame {again};"
+        f" {1000 * statistics.median(seconds):.1f} ms a frame, and {max(seconds[1:]):.1f} s at most"
     )
     there = [*range(AWAY.start), *reversed(range(AWAY.start))]
     for index in range(frames):
@@ -88,9 +88,10 @@ if __name__ == "__main__":
     parser.add_argument("work", type=Path)
     parser.add_argument("--data", type=Path)
     parser.add_argument("--frames", type=int, default=0)
+    parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS, help="of the parts")
     given = parser.parse_args()
     given.work.mkdir(parents=True, exist_ok=True)
-    for seed in SEEDS[: 1 if given.frames else None]:
+    for seed in given.seeds[: 1 if given.frames else None]:
         generated(seed, given.work, given.frames)
     if given.data:
         real(given.data / "video", given.work)

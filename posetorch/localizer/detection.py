@@ -199,7 +199,7 @@ def _rounds(
 def _spare(
     finding: Finding, found: Sequence[Instances], part: int, least: float, radius: float
 ) -> dict[Window, float]:
-    """For each window, the share of a round that went to guesses under `least`, far from any instance."""
+    """For each window, the share of its guesses that score under `least`, far from any instance."""
     pose, shares = finding.verdict.hypotheses.pose, {}
     poor = (finding.verdict.measures["score"] < least) & (finding.verdict.ranking > -torch.inf)
     for window, guesses, spare in zip(finding.windows, pose, poor, strict=True):

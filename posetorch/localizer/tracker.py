@@ -27,7 +27,10 @@ _MOMENTUM = 0.7  # Of the last turn. All of it would keep a turn going that the 
 # Log odds for a mesh's pose that continues one that was sure. The score is fitted to the best of a
 # whole frame's guesses, which chance flatters more than one guess at the expected place.
 _CONTINUED = 1.5
-_DROP = 0.25  # A score that falls by this in one frame may be of a pose that lags behind.
+# A pose that slides off the part loses its log odds slowly. It is doubted once they have fallen
+# this far, beyond this much a frame.
+_SAG = (2.5, 0.1)
+_SUREST = 1 - 1e-5  # Beyond this, a float32 score tells no log odds.
 # Log odds against a new instance in what was there while all the `counts` were held elsewhere;
 _SCENERY = 3.0
 _UNCHANGED = 0.8  # that is, this share of it.
@@ -47,7 +50,7 @@ class Track:
     Attributes:
         pose, earlier: (6,) its pivot's when it was last seen, and in the frame before that.
         lost: For how many frames it has not been seen.
-        score, best: Its last, and its highest.
+        level, best: Its highest score of late, and ever.
         sure: Whether it has had a score beyond doubt since it was last found.
     """
 
@@ -56,7 +59,7 @@ class Track:
     pose: Tensor
     earlier: Tensor | None = None
     lost: int = 0
-    score: float = 1.0
+    level: float = 0.0
     best: float = 0.0
     sure: bool = False
 
@@ -181,7 +184,11 @@ class Tracker:
         self._refine(search, moving, [track.expected() for track in moving], frame, brief)
         scores = {candidate.start: candidate.score for candidate in reversed(frame.candidates)}
         least = self._models[tracks[0].part].min_score if tracks else 0
-        doubted = [t for t in tracks if scores.get(t.id, -1) < max(least, t.score - _DROP)]
+        doubted = [
+            t for t in tracks if scores.get(t.id, -1) < max(least, _shifted(t.level, -_SAG[0]))
+        ]
+        for track in doubted:
+            track.level = 0
         again = [track for track in doubted if track in moving]
         starts = [t.pose for t in doubted] + [t.expected() for t in again]
         self._refine(search, doubted + again, starts, frame, tuning.given)
@@ -242,9 +249,10 @@ class Tracker:
         for track in self._tracks:
             if track in held:
                 track.earlier = None if track.lost else track.pose
-                track.pose, track.score = held[track].pose, held[track].score
+                track.pose, score = held[track].pose, min(held[track].score, _SUREST)
                 track.sure = self._sure(track, held[track])
-                track.best = max(track.best, track.score)
+                track.level = max(_shifted(track.level, -_SAG[1]), score)
+                track.best = max(track.best, score)
             track.lost = 0 if track in held else track.lost + 1
         tracks = self._tracks = [track for track in self._tracks if track.lost <= _PATIENCE]
         poses = detection.tabled([held.get(track) for track in tracks], models, lenses)
