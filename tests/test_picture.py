@@ -11,6 +11,7 @@ from PIL import Image
 import posetorch as pt
 from posetorch.datasets import flat
 from posetorch.geometry.rotations import in_plane, wrap
+from posetorch.localizer.search import Search
 
 SIZE = (64, 80)
 POSES = [(70.3, 75.6, 31.0), (200.7, 80.2, -112.5), (130.1, 190.9, 178.0)]
@@ -156,6 +157,13 @@ def test_every_one_of_many_instances_is_found_or_as_many_as_counts():
     model, image = pt.Localizer.from_image(flat.template(shown)), scene(shown, true, (560, 670))
     assert_at(model.detect(image), true, 0.2, 0.5)
     assert len(model.detect(image, counts=17)) == 17
+
+
+def test_a_round_that_reaches_the_clutter_is_the_last(monkeypatch):
+    (shown, model), rounds, attempt = taught("board"), [], Search.attempt
+    monkeypatch.setattr(Search, "attempt", lambda *given: rounds.append(1) or attempt(*given))
+    assert_at(model.detect(scene(shown, POSES[:1], clutter=30)), POSES[:1], 0.2, 0.2)
+    assert len(rounds) == 1
 
 
 def test_overlap_decides_whether_a_covered_instance_is_reported():

@@ -190,24 +190,25 @@ def _rounds(
         now = [len(found[window.frame].of(part, least)) for window in some]
         rows = [row for row in rows if before[row] < now[row] != found[0].counts[part]]
         if schedule.spare is not None:
-            spare = _spare(finding, found, part, least, pipeline.part.radius)
-            rows = [row for row in rows if spare[some[row]] < schedule.spare]
+            share, fit = schedule.spare
+            spare = _spare(finding, found, part, least, fit, pipeline.part.radius)
+            rows = [row for row in rows if spare[some[row]] < share]
         full = max(map(operator.sub, now, before)) > _FULL * finding.verdict.hypotheses.width
         times = min(2 * times, widest) if full else max(times // 4, 1)
 
 
 def _spare(
-    finding: Finding, found: Sequence[Instances], part: int, least: float, radius: float
+    finding: Finding, found: Sequence[Instances], part: int, least: float, fit: float, radius: float
 ) -> dict[Window, float]:
-    """For each window, the share of its guesses that score under `least`, far from any instance."""
+    """For each window, the share of its guesses under that `fit`, away from any instance."""
     pose, shares = finding.verdict.hypotheses.pose, {}
-    poor = (finding.verdict.measures["score"] < least) & (finding.verdict.ranking > -torch.inf)
+    poor = (finding.verdict.measures["fit"] < fit) & (finding.verdict.ranking > -torch.inf)
     for window, guesses, spare in zip(finding.windows, pose, poor, strict=True):
         if poses := [candidate.pose for candidate in found[window.frame].of(part, least)]:
             taken = torch.stack(poses)
             clear = torch.cdist(guesses[:, :2], taken[:, :2]) > radius * taken[:, 5].exp()
             spare = spare & clear.all(dim=1)
-        shares[window] = float(spare.float().mean())
+        shares[window] = int(spare.sum()) / len(spare)
     return shares
 
 

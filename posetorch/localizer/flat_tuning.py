@@ -17,6 +17,7 @@ _MANY, _MOST_RIVALS = 3, 32  # More rivals differ only in a detail, as a gear's 
 _LONG = 31  # Coarse cells along a part that is about five times as long as it is wide.
 _PEAKS = 5  # Peaks of the correlation that are ranked, for each place that is refined.
 _PLACES = 4096  # Those that meet every template: all of a small frame's.
+_SPARE = (0.4, 0.45)  # Ending so misses 1 more of 660 instances that lie among look-alikes.
 
 # Where the part fits its own mirror image best, in three ways.
 MIRRORED = Schedule(
@@ -99,7 +100,7 @@ def tuning(proposing: Proposing, templates: Templates, sharp: bool, cell: float)
         thorough=_search(16, rivals, one),
         scaled=_search(24, rivals, one),
         boxed=_search(6, rivals, one),
-        instances=replace(_search(5, rivals, each), area=_PLACES, spare=0.2),
+        instances=replace(_search(5, rivals, each), area=_PLACES, spare=_SPARE),
         given=Schedule((Stage(0, 6), Stage(1, 2), *one)),
         followed=Schedule((Stage(0, 3), *one)),
     )

@@ -259,8 +259,8 @@ class Schedule(Record, kind="tuning.schedule"):
         leaders: Given a mesh, at how many places the best pose is also tried turned over.
         rounds: Given a mesh, how many of the last `Fitting.rounds` it is fitted in; 0 for all.
         area: The places that it suits. `detect` widens it for frames that have more.
-        spare: A round of `detect` is the last if this share of it goes to poor guesses away from
-            all instances, since it has then gone on to the clutter.
+        spare: A round of `detect` is the last if this share of it goes to guesses under this fit,
+            away from all instances. It has then got past any look-alikes, to the clutter.
     """
 
     stages: tuple[Stage, ...]
@@ -269,7 +269,7 @@ class Schedule(Record, kind="tuning.schedule"):
     leaders: int = 1
     rounds: int = 0
     area: int | None = None
-    spare: float | None = None
+    spare: tuple[float, float] | None = None
 
     def widened(self, times: float) -> "Schedule":
         """The same, with `times` as many hypotheses in all but its result."""
