@@ -251,6 +251,14 @@ def test_bad_options_are_named(options, message):
         pt.Localizer.from_mesh(parts.part_mesh("a"), **options)
 
 
+@pytest.mark.parametrize("gray", [0, 90, 255])
+def test_a_pose_that_runs_out_of_a_blank_frame_scores_nothing(scene, gray):
+    model = copy.deepcopy(scene[0])
+    model.min_score = 0
+    poses = model.predict(torch.full_like(scene[2][:1], gray))
+    assert poses.score == 0 or (poses.x.abs() < 1000 and poses.y.abs() < 1000)
+
+
 def test_blank_frames_and_float64(scene):
     model, truths, images, depth = scene
     blank = torch.full_like(images[:1], 90)

@@ -3,8 +3,10 @@
 import json
 
 import pytest
+import torch
 
 import posetorch as pt
+from posetorch.geometry import perspective
 from posetorch.render.shapes import box
 
 K, TERMS = [[600, 0, 320], [0, 610, 240], [0, 0, 1]], [-0.3, 0.1, 0.01, 0.02, 0.05]
@@ -84,3 +86,15 @@ def test_a_resized_image_is_answered_with_a_warning_unless_the_size_is_declared(
         assert len(model.predict(half, camera=matrix)) == 1
     with pytest.raises(pt.InputError, match="not the camera's size"):
         model.predict(half, camera=pt.Camera(matrix, size=(160, 120)))
+
+
+@pytest.mark.parametrize("distortion", [(), (-0.2, 0.05, 0.001, 0.002)])
+def test_magnification_is_the_root_of_the_pixels_in_a_steradian(distortion):
+    camera = pt.Camera([[500, 3, 320], [0, 450, 240], [0, 0, 1]], distortion)
+    ray = torch.nn.functional.normalize(torch.tensor([0.5, -0.3, 1]).double(), dim=0)
+    frame = perspective.facing(ray)
+    torch.testing.assert_close(frame.T @ frame, torch.eye(3).double())
+    torch.testing.assert_close(frame[:, 2], ray)
+    slopes = torch.autograd.functional.jacobian(camera.project, ray) @ frame[:, :2]
+    got = perspective.magnification(camera, 700 * ray)
+    torch.testing.assert_close(got, slopes.det().sqrt(), rtol=1e-3, atol=0)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from posetorch.core import constants
 from posetorch.core.errors import InputError, choice
 from posetorch.geometry import rotations
 from posetorch.geometry.camera import Camera
@@ -30,10 +31,15 @@ def upright(up: str) -> Tensor:
 
 def facing(rays: Tensor) -> Tensor:
     """The least rotations (..., 3, 3) that turn the z axis onto `rays` (..., 3)."""
-    x, y, z = functional.normalize(rays, dim=-1).unbind(-1)
-    k = 1 / (1 + z)
-    entries = (1 - k * x * x, -k * x * y, x, -k * x * y, 1 - k * y * y, y, -x, -y, z)
-    return torch.stack(entries, dim=-1).unflatten(-1, (3, 3))
+    # The reflection that swaps z and minus the ray, after one that negates z.
+    halfway = functional.normalize(rays, dim=-1) + constants.like(rays, 0, 0, 1)
+    signs = constants.like(rays, 1, 1, -1)
+    weighted = (halfway * signs / halfway[..., 2:])[..., None, :]
+    return constants.constant(rays, _negated_z).addcmul(halfway[..., None], weighted, value=-1)
+
+
+def _negated_z() -> Tensor:
+    return torch.tensor([1.0, 1.0, -1.0]).diag()
 
 
 def stretch(camera: Camera, pixels: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,6 +54,13 @@ def stretch(camera: Camera, pixels: Tensor) -> tuple[Tensor, Tensor]:
     (a, b), (c, d) = (row.unbind(-1) for row in change.unbind(-2))
     power = (a * d - b * c).abs().sqrt()
     return change / power[..., None, None], power
+
+
+def magnification(camera: Camera, rays: Tensor) -> Tensor:
+    """(...) the pixels per radian on `rays` (..., 3)."""
+    if camera.distortion:
+        return stretch(camera, camera.project(rays))[1]
+    return camera.focal * (torch.linalg.vector_norm(rays, dim=-1) / rays[..., 2].abs()) ** 1.5
 
 
 def transform(rotation: Tensor, translation: Tensor) -> Tensor:

@@ -64,14 +64,13 @@ def composed(angles: Tensor, axes: str) -> Tensor:
 
 def to_angles(rotation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Pitch in [-90, 90], yaw and roll, each (...), of rotations (..., 3, 3)."""
+    first, _, last = rotation.unbind(-1)
     left, up, ahead = rotation[..., 2, :].unbind(-1)
-    pitch = torch.atan2(up, torch.hypot(left, ahead))
-    yaw = torch.atan2(-left, ahead)
+    pitch, yaw = torch.atan2(up, torch.hypot(left, ahead)), torch.atan2(-left, ahead)
     # Roll is read after undoing yaw, so the two stay consistent at the poles.
-    column = rotation[..., 0] * yaw.cos()[..., None]
-    column = column + rotation[..., 2] * yaw.sin()[..., None]
-    roll = torch.atan2(column[..., 1], column[..., 0])
-    return pitch.rad2deg(), yaw.rad2deg(), wrap(roll.rad2deg())
+    x, y, _ = (first * yaw.cos()[..., None]).addcmul(last, yaw.sin()[..., None]).unbind(-1)
+    roll = torch.atan2(y, x).rad2deg()
+    return pitch.rad2deg(), yaw.rad2deg(), roll.masked_fill(roll >= 180, -180)
 
 
 def geodesic(first: Tensor, second: Tensor) -> Tensor:

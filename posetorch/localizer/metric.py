@@ -153,7 +153,8 @@ def _fitted(
     rigid, information, measures = fit_to_mesh(
         part.shape, sight, start, rounds, tuning.fitting, shaded
     )
-    hypotheses, angles = apparent(pipeline, sight, rigid, valid)
+    # On a blank frame a pose may run far out of sight, where its measures mean nothing.
+    hypotheses, angles = apparent(pipeline, sight, rigid, valid & (measures["shown"] > 0))
     untaught = _untaught(pipeline, angles)
     size = hypotheses.pose[..., 5] + pipeline.log_radius
     measures |= {"untaught": unasked(pipeline, limits, angles).to(size), "size": size}

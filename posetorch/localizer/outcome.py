@@ -83,11 +83,11 @@ class Outcome:
             return verdict
         (rotation, point), symmetries = verdict.rigid, self.geometry[0]
         between = rotation.mT @ self.placement.rigid(earlier, camera)[0][:, None]
-        moved = rotation @ symmetry.nearest(symmetries, between)[..., :3, :]
+        if ((motions := symmetry.nearest(symmetries, between)) == symmetries[0]).all():
+            return verdict
+        moved = rotation @ motions[..., :3, :]
         rigid = Rigid(moved[..., :3], point + moved[..., 3])
-        pose = self.placement.apparent(*rigid, camera)
-        hypotheses = verdict.hypotheses._replace(pose=pose, chart=0 * verdict.hypotheses.chart)
-        return verdict._replace(hypotheses=hypotheses, rigid=rigid, true=pose)
+        return verdict._replace(rigid=rigid, true=self.placement.apparent(*rigid, camera))
 
     def odds(self, verdict: Verdict) -> Tensor:
         """(n, k) in log: those that the mesh or a backbone gave, or else the appearance's."""

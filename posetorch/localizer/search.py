@@ -147,7 +147,9 @@ class Search:
             if schedule.stages:
                 found.append(self.attempt(schedule, self.observe(some), some))
             else:  # The mesh needs no features.
-                given = (schedule, self.limits, None, self._cut(some)[2], self._starts(some))
+                poses = self._starts(some)
+                held = Hypotheses.of(poses, torch.zeros_like(poses[..., 0], dtype=torch.int64))
+                given = (schedule, self.limits, None, self._cut(some)[2], held)
                 found.append(self._finding(some, self._call(metric.meshed, self.pipeline, *given)))
         return found
 
@@ -215,11 +217,12 @@ class Search:
             z = depth[:, None]
         return images, depth, Sight(images, z, uploaded(corners, like), self.camera, moved)
 
-    def _starts(self, some: list[Window]) -> Hypotheses:
-        """(n, 1) the poses that `some` windows are around, in their own pixels."""
+    def _starts(self, some: list[Window]) -> Tensor:
+        """(n, 1, 6) the poses that `some` windows are around, in their own pixels."""
         poses = torch.tensor([window.start for window in some], dtype=self.pipeline.like.dtype)
-        poses = (poses - _shifts(some, poses)).to(self.pipeline.like.device, non_blocking=True)
-        return self.replayed(self.pipeline.part.hypotheses, poses[:, None])
+        return (poses - _shifts(some, poses))[:, None].to(
+            self.pipeline.like.device, non_blocking=True
+        )
 
     def observe(self, some: list[Window]) -> Batch:
         """Cut `some` windows out, and compute their features."""
@@ -230,7 +233,8 @@ class Search:
         given = (images, depth if pipeline.part.extractor.senses else None, lens, form.scales)
         if first.start is not None:
             scene = Scene(self._call(pipeline.pyramid, *given), lens)
-            return Batch(scene, None, None, self._starts(some), sight)
+            start = self.replayed(pipeline.part.hypotheses, self._starts(some))
+            return Batch(scene, None, None, start, sight)
         memo = None  # Tiles keep none, since their frames' layers would not fit the memory.
         if self.shared is not None and self.graphs is None and form.size == frames.size:
             memo = self.shared.layers.setdefault(tuple(window.frame for window in some), {})

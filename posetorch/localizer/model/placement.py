@@ -87,7 +87,7 @@ class Placement(Record, kind="localizer.placement"):
         if self.pivot is not None:
             point = point + rotation @ self.pivot.to(point) / self.pixels_per_mm
             pose = _packed(perspective.apparent(rotation, point, camera))
-        scale = perspective.stretch(camera, pose[:, :2])[1] / point.norm(dim=1)
+        scale = perspective.magnification(camera, point) / point.norm(dim=1)
         return torch.cat([pose[:, :5], (scale / self.pixels_per_mm).log()[:, None]], dim=1)
 
     def given(self, poses: Poses, camera: Camera | None) -> Tensor:
@@ -109,9 +109,11 @@ class Placement(Record, kind="localizer.placement"):
     def point(self, pose: Tensor, camera: Camera) -> Tensor:
         """The pivot (..., 3) in the camera's frame, by its apparent size."""
         assert self.pixels_per_mm is not None
-        _, power = perspective.stretch(camera, pose[..., :2])
-        distance = power / (self.pixels_per_mm * pose[..., 5].exp())
-        return functional.normalize(camera.rays(pose[..., :2]), dim=-1) * distance[..., None]
+        rays = functional.normalize(camera.rays(pose[..., :2]), dim=-1)
+        distance = perspective.magnification(camera, rays) / (
+            self.pixels_per_mm * pose[..., 5].exp()
+        )
+        return rays * distance[..., None]
 
     def rigid(self, pose: Tensor, camera: Camera) -> tuple[Tensor, Tensor]:
         """The upright part's rotation (..., 3, 3) and its `point`, from `pose` (..., 6)."""
@@ -123,7 +125,7 @@ class Placement(Record, kind="localizer.placement"):
         assert self.pixels_per_mm is not None
         pitch, yaw, roll = rotations.to_angles(perspective.facing(point).mT @ rotation)
         pixel = camera.project(point)
-        scale = perspective.stretch(camera, pixel)[1] / (self.pixels_per_mm * point.norm(dim=-1))
+        scale = perspective.magnification(camera, point) / (self.pixels_per_mm * point.norm(dim=-1))
         return torch.cat([pixel, torch.stack([roll, pitch, yaw, scale.log()], dim=-1)], dim=-1)
 
     def outward(self, pose: Tensor) -> Poses:

@@ -71,9 +71,9 @@ def read_tones(
     logs = constants.like(grid, *OPPONENT) @ (colors + dark).log()
     logs = logs - (logs * weights).sum(dim=-1, keepdim=True)
     normals = pose.rotation @ normals
-    squares = normals.repeat(1, 1, 2, 1) * torch.cat([normals, normals.roll(1, dims=2)], dim=2)
+    squares = normals.square(), normals * normals.roll(1, dims=2)
     place = arms.mT[:, :, :2] / shape.radius
-    terms = torch.cat([torch.ones_like(weights), place, normals, squares], dim=2)
+    terms = torch.cat([torch.ones_like(weights), place, normals, *squares], dim=2)
     return Tones(arms, weights, taps, spacing, dark[1], logs[0], logs[1], terms)
 
 
