@@ -125,7 +125,7 @@ def together(folder, work):
         start = time.process_time()
         poses = parts.detect(image, camera=camera, counts=1)
         spent = time.process_time() - start
-        if row % 10 == 5:
+        if row % 4 == 2:
             for model in parts.models:
                 model.predict(image, camera=camera)
             seconds += torch.tensor([spent, time.process_time() - start - spent])

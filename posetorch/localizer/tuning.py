@@ -31,7 +31,7 @@ class Proposing(Record, kind="tuning.proposing"):
     neighbors: tuple[int, int] = (4, 12)
     local_reach: int = 3  # Places each way around a hypothesis: a third of the part's radius.
     restart_tilt: float = 12.0  # Degrees: just past the basin of a wrong tilt.
-    sharing: float = 1 / 3  # Each of n parts gets n to minus this of the hypotheses: 8 get half.
+    sharing: float = 0.45  # Each of n parts gets n to minus this of the hypotheses: 8 get 40%.
     grid_angle: float = 12.0  # Degrees between nodes: the rim moves about a cell and a half.
 
 
@@ -126,7 +126,9 @@ class Synthesis(Record, kind="tuning.synthesis"):
     rivals: float = 2.0  # A pose that will leave this many times the best one's share is dropped.
     # At first it may leave this much more, or this many times the best;
     hope: tuple[float, float] = (0.2, 60.0)
+    first_hope: float = 0.1  # this much, while no pose has explained the pixels, as on most photos;
     fading: float = 1 / 3  # and after each step, this share of that.
+    ahead: float = 4.0  # So is one that this many more steps like its last would not make count.
     rivalry: float = 6.0  # The log odds against a pose for each factor e that it leaves more.
     outlying: float = 1.5  # Those against a place for a unit of `Fit.outlying`,
     harmless: float = 0.003  # which is drawn towards 0 as if this share more were left everywhere.
@@ -272,7 +274,7 @@ class Schedule(Record, kind="tuning.schedule"):
     spare: tuple[float, float] | None = None
 
     def widened(self, times: float) -> "Schedule":
-        """The same, with `times` as many hypotheses in all but its result."""
+        """The same, with `times` as many hypotheses in all but its result; and no more places."""
 
         def more(count: int) -> int:
             return math.ceil(count * times)
@@ -288,7 +290,7 @@ class Schedule(Record, kind="tuning.schedule"):
             )
             for s in early
         ]
-        return replace(self, stages=(*stages, last))
+        return replace(self, stages=(*stages, last), places=min(self.places, more(self.places)))
 
 
 _QUICK = (
