@@ -31,7 +31,7 @@ class Proposing(Record, kind="tuning.proposing"):
     neighbors: tuple[int, int] = (4, 12)
     local_reach: int = 3  # Places each way around a hypothesis: a third of the part's radius.
     restart_tilt: float = 12.0  # Degrees: just past the basin of a wrong tilt.
-    sharing: float = 0.45  # Each of n parts gets n to minus this of the hypotheses: 8 get 40%.
+    sharing: float = 0.5  # Each of n parts gets n to minus this of the hypotheses: 4 get half.
     grid_angle: float = 12.0  # Degrees between nodes: the rim moves about a cell and a half.
 
 
@@ -126,7 +126,6 @@ class Synthesis(Record, kind="tuning.synthesis"):
     rivals: float = 2.0  # A pose that will leave this many times the best one's share is dropped.
     # At first it may leave this much more, or this many times the best;
     hope: tuple[float, float] = (0.2, 60.0)
-    first_hope: float = 0.1  # this much, while no pose has explained the pixels, as on most photos;
     fading: float = 1 / 3  # and after each step, this share of that.
     ahead: float = 4.0  # So is one that this many more steps like its last would not make count.
     rivalry: float = 6.0  # The log odds against a pose for each factor e that it leaves more.

@@ -85,8 +85,7 @@ def descended(crop: Crop, fit: Fit, tuning: Synthesis, best: float = math.inf) -
         now = fit.unexplained.cpu()
         best = min(best, float(now.min()))
         enough = min(tuning.explained, tuning.rivals * (best + tuning.least))
-        most = tuning.hope[0] if best < tuning.explained else tuning.first_hope
-        kept = now < enough + min(most, tuning.hope[1] * best) * tuning.fading**step
+        kept = now < enough + min(tuning.hope[0], tuning.hope[1] * best) * tuning.fading**step
         kept &= now * (now / earlier).clamp_max(1) ** tuning.ahead < tuning.explained
         if step == tuning.steps - 1 or not (kept & (now < tuning.settled * earlier)).any():
             break
